@@ -1,0 +1,1 @@
+"""Octavo's numerics: arrays and ONNX graphs in, arrays and ONNX graphs out."""

@@ -1,0 +1,103 @@
+"""Who makes and who reads each tensor of an ONNX graph."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnx
+from onnx import GraphProto, NodeProto, numpy_helper
+
+from calibrators.arrays import Array
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    return next((onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def layer_name(node: NodeProto) -> str:
+    return str(node.name or node.output[0])
+
+
+def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attr in node.attribute:
+        if attr.type == onnx.AttributeProto.GRAPH:
+            yield attr.g
+        yield from attr.graphs
+
+
+def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """The graph itself, and the bodies of its loops and branches at any depth."""
+    yield graph
+    for node in graph.node:
+        for body in subgraphs(node):
+            yield from nested_graphs(body)
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    names = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    return names | {name for node in graph.node for name in node.output if name}
+
+
+def reads(node: NodeProto) -> list[str]:
+    """A node's inputs, with the outer tensors that its loop or branch bodies capture."""
+    names = [name for name in node.input if name]
+    for body in subgraphs(node):
+        local = defined_names(body)
+        used = [name for inner in body.node for name in reads(inner)] + [o.name for o in body.output]
+        names += [name for name in used if name not in local]
+    return names
+
+
+def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    replacement = GraphProto(node=nodes)  # a copy, because the nodes may belong to the field being cleared
+    del graph.node[:]
+    graph.node.extend(replacement.node)
+
+
+class GraphView:
+    """An index of the top level of a graph. Make a new one after rewiring nodes."""
+
+    def __init__(self, graph: GraphProto) -> None:
+        self.graph = graph
+        self.outputs = {value.name for value in graph.output}
+        self.producers = {name: node for node in graph.node for name in node.output if name}
+        self.consumers: dict[str, list[NodeProto]] = defaultdict(list)
+        self._constants = {tensor.name: tensor for tensor in graph.initializer}
+        for node in graph.node:
+            for name in dict.fromkeys(reads(node)):
+                self.consumers[name].append(node)
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                self._constants[node.output[0]] = node.attribute[0].t
+        self._taken = {name for g in nested_graphs(graph) for name in defined_names(g)}
+
+    def is_constant(self, name: str) -> bool:
+        return name in self._constants
+
+    def constant(self, name: str) -> Array:
+        return numpy_helper.to_array(self._constants[name])
+
+    def constant_shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self._constants[name].dims)
+
+    def made_by(self, name: str, *op_types: str) -> NodeProto | None:
+        node = self.producers.get(name)
+        return node if node is not None and node.op_type in op_types else None
+
+    def sole_consumer(self, name: str) -> NodeProto | None:
+        """The one node that reads a tensor, unless others do or it is a graph output."""
+        readers = self.consumers[name]
+        return readers[0] if len(readers) == 1 and name not in self.outputs else None
+
+    def fresh_name(self, wanted: str) -> str:
+        name, attempt = wanted, 1
+        while name in self._taken:
+            attempt += 1
+            name = f"{wanted}_{attempt}"
+        self._taken.add(name)
+        return name
+
+    def add_constant(self, wanted_name: str, value: Array) -> str:
+        name = self.fresh_name(wanted_name)
+        self.graph.initializer.append(numpy_helper.from_array(value, name))
+        self._constants[name] = self.graph.initializer[-1]
+        return name

@@ -1,0 +1,153 @@
+"""Decides which inputs of which nodes read INT8, following the patterns that TensorRT fuses."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from calibrators.cost import COUNTED, WEIGHTED
+from calibrators.graph_view import GraphView, attribute, layer_name
+
+_CONVOLUTIONS = ("Conv", "ConvTranspose")
+_ACTIVATIONS = ("Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Mul")
+# TensorRT moves a Q back across these, so they need no pair of their own.
+_COMMUTING = ("MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Concat")
+
+
+@dataclass
+class Placement:
+    """Nodes are keyed by the name of their first output, which is unique."""
+
+    inputs: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The positions of each node's inputs that go through a Q/DQ pair."""
+    int8_layers: set[str] = field(default_factory=set)
+    float_layers: dict[str, str] = field(default_factory=dict)
+    """Why each of the other layers with multiply-adds stays float."""
+    activations: set[str] = field(default_factory=set)
+
+
+def weight_axis(node: NodeProto, position: int, rank: int) -> int | None:
+    """The axis of a constant operand that gets a scale per index, or None for a single scale."""
+    if position == 1 and node.op_type == "Conv":
+        return 0
+    if position == 1 and node.op_type in ("Gemm", "MatMul") and rank == 2:
+        return 0 if attribute(node, "transB", 0) else 1
+    return None  # for ConvTranspose, TensorRT releases disagree on the axis
+
+
+def matches(node: NodeProto, pattern: str) -> bool:
+    """Whether a shell-style pattern names the layer, its output, or a scope that holds it."""
+    names = (layer_name(node), node.output[0], node.output[0].removesuffix(":0"))
+    scope = pattern.rstrip("/") + "/*"
+    return any(name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, scope) for name in names)
+
+
+def place(graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str] = ()) -> Placement:
+    """`calibrated` names the activations that have a range; `exclude` holds patterns of float layers."""
+    return _Placer(graph, calibrated, exclude).run()
+
+
+class _Placer:
+    def __init__(self, graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str]) -> None:
+        self.view = GraphView(graph)
+        self.calibrated = calibrated
+        self.exclude = exclude
+        self.placement = Placement()
+        self.depth: dict[str, int] = defaultdict(int)
+        for node in graph.node:
+            depth = max((self.depth[name] for name in node.input), default=0) + (node.op_type in WEIGHTED)
+            self.depth.update(dict.fromkeys(node.output, depth))
+
+    def run(self) -> Placement:
+        nodes = self.view.graph.node
+        for node in nodes:
+            if node.op_type in COUNTED:
+                self.place_layer(node)
+        # Backwards, because what a node needs depends on whether its output is quantized later on.
+        for node in reversed(nodes):
+            if self.excluded(node):
+                continue
+            if node.op_type == "Add":
+                self.place_add(node)
+            elif node.op_type in ("AveragePool", "GlobalAveragePool"):
+                self.place_between_int8(node)
+        return self.placement
+
+    def place_layer(self, node: NodeProto) -> None:
+        if reason := self.why_float(node):
+            self.placement.float_layers[next(filter(None, node.output))] = reason
+        else:
+            self.placement.int8_layers.add(node.output[0])
+            self.quantize(node, 0, 1)
+
+    def why_float(self, node: NodeProto) -> str | None:
+        if self.excluded(node):
+            return "it is named in calibration.exclude"
+        if node.op_type not in WEIGHTED:
+            return f"{node.op_type} has no INT8 form"
+        if node.op_type in _CONVOLUTIONS and not self.view.is_constant(node.input[1]):
+            return "its weights are computed at run time"
+        for name in node.input[:2]:
+            if self.view.is_constant(name):
+                weight = self.view.constant(name)
+                if weight.dtype != np.float32 or not np.isfinite(weight).all():
+                    return "its weights are not finite float32 numbers"
+            elif name not in self.calibrated:
+                return f"its input {name} has no finite float32 range"
+        return None
+
+    def place_add(self, node: NodeProto) -> None:
+        if any(name not in self.calibrated for name in node.input):
+            return
+        from_conv = [i for i, name in enumerate(node.input) if self.int8_convolution(name)]
+        if not from_conv:
+            self.place_between_int8(node)
+            return
+
+        def fuses_best(position: int) -> tuple[bool, int]:
+            name = node.input[position]
+            return self.view.sole_consumer(name) is not None, self.depth[name]
+
+        # The convolution, the Add and the activation become one layer, which reads the skip as INT8.
+        self.quantize(node, 1 - max(from_conv, key=fuses_best))
+
+    def place_between_int8(self, node: NodeProto) -> None:
+        """A node that fuses with nothing runs in INT8 only with a DQ before it and a Q after it."""
+        if all(map(self.made_in_int8, node.input)) and self.reaches_q(node.output[0]):
+            self.quantize(node, *range(len(node.input)))
+
+    def made_in_int8(self, name: str) -> bool:
+        """Whether a tensor is an INT8 convolution's result, after any activation, residual or pooling."""
+        if name not in self.calibrated:
+            return False
+        pending, seen = [name], {name}
+        while pending:
+            current = pending.pop()
+            if self.int8_convolution(current):
+                return True
+            if node := self.view.made_by(current, "Add", *_ACTIVATIONS, *_COMMUTING):
+                pending += [source for source in node.input if source not in seen]
+                seen.update(node.input)
+        return False
+
+    def reaches_q(self, name: str) -> bool:
+        while name not in self.placement.activations:
+            reader = self.view.sole_consumer(name)
+            if reader is None or reader.op_type not in ("Relu", "Clip", *_COMMUTING):
+                return False
+            name = reader.output[0]
+        return True
+
+    def int8_convolution(self, name: str) -> bool:
+        return name in self.placement.int8_layers and self.view.made_by(name, *_CONVOLUTIONS) is not None
+
+    def excluded(self, node: NodeProto) -> bool:
+        return any(matches(node, pattern) for pattern in self.exclude)
+
+    def quantize(self, node: NodeProto, *positions: int) -> None:
+        self.placement.inputs[node.output[0]].update(positions)
+        names = (node.input[position] for position in positions)
+        self.placement.activations.update(name for name in names if not self.view.is_constant(name))

@@ -1,0 +1,47 @@
+"""Writes QuantizeLinear and DequantizeLinear pairs into a float graph."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper
+
+from calibrators.arrays import Array
+from calibrators.graph_view import GraphView, set_nodes
+from calibrators.placement import Placement, weight_axis
+from calibrators.scales import scale_for, weight_scale
+
+
+def insert_qdq(model: onnx.ModelProto, placement: Placement, ranges: Mapping[str, float]) -> onnx.ModelProto:
+    """A copy of the model in which each quantized tensor has one pair, shared by its INT8 readers."""
+    quantized = onnx.ModelProto()
+    quantized.CopyFrom(model)
+    view = GraphView(quantized.graph)
+    nodes: list[NodeProto] = []
+    pairs: dict[tuple[str, int | None], str] = {}
+    for node in quantized.graph.node:
+        for position in sorted(placement.inputs.get(node.output[0], ())):
+            name = node.input[position]
+            is_weight = view.is_constant(name)
+            axis = weight_axis(node, position, len(view.constant_shape(name))) if is_weight else None
+            if (name, axis) not in pairs:
+                scale = weight_scale(view.constant(name), axis) if is_weight else scale_for(ranges[name])
+                nodes += _pair(view, name, scale, axis)
+                pairs[name, axis] = nodes[-1].output[0]
+            node.input[position] = pairs[name, axis]
+        nodes.append(node)
+    set_nodes(quantized.graph, nodes)
+    return quantized
+
+
+def _pair(view: GraphView, name: str, scale: Array, axis: int | None) -> list[NodeProto]:
+    # The zero point and the axis are always written: their defaults differ between TensorRT releases.
+    parameters = [
+        view.add_constant(f"{name}/scale", scale),
+        view.add_constant(f"{name}/zero_point", np.zeros(scale.shape, np.int8)),
+    ]
+    integers, restored = view.fresh_name(f"{name}/quantized"), view.fresh_name(f"{name}/dequantized")
+    return [
+        helper.make_node("QuantizeLinear", [name, *parameters], [integers], integers, axis=axis),
+        helper.make_node("DequantizeLinear", [integers, *parameters], [restored], restored, axis=axis),
+    ]

@@ -1,0 +1,32 @@
+"""Runs float and Q/DQ graphs on the CPU with ONNX Runtime."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from calibrators.arrays import Array, Feed
+
+
+class Simulator:
+    """A loaded graph; call it with a feed. Tensors named in `expose` are returned beside its outputs."""
+
+    def __init__(self, model: onnx.ModelProto | Path, *, expose: Sequence[str] = ()) -> None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Integer kernels saturate on CPUs without VNNI; float arithmetic on rounded values does not.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # Between runs the cores belong to the histograms, or to the next graph.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        source = model.read_bytes() if isinstance(model, Path) else model.SerializeToString()
+        # Joined protobuf messages merge, which adds outputs without copying or changing the model.
+        extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose])
+        source += onnx.ModelProto(graph=extra).SerializeToString()
+        self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        self._inputs = [value.name for value in self._session.get_inputs()]
+        self._outputs = [value.name for value in self._session.get_outputs()]
+
+    def __call__(self, feed: Feed) -> dict[str, Array]:
+        values = self._session.run(None, {name: feed[name] for name in self._inputs})
+        return dict(zip(self._outputs, values, strict=True))

@@ -1,0 +1,1 @@
+"""The Octavo service and its command line."""

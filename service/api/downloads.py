@@ -1,0 +1,53 @@
+"""Sends a stored file, with an ETag and support for Range."""
+
+import base64
+import re
+from collections.abc import Callable, Iterator, Mapping
+
+from fastapi import Request, Response
+from fastapi.responses import StreamingResponse
+
+from service.api.problems import problem
+from service.errors import Failure
+from service.files import FileInfo
+
+Reader = Callable[[tuple[int, int] | None], Iterator[bytes]]
+
+
+def download(request: Request, file: FileInfo, read: Reader, filename: str, extra: Mapping[str, str]) -> Response:
+    etag = f'"{file.sha256}"'
+    plain_name = re.sub(r"[^A-Za-z0-9._-]", "_", filename)
+    headers = {
+        **extra,
+        "ETag": etag,
+        "Repr-Digest": f"sha-256=:{base64.b64encode(bytes.fromhex(file.sha256)).decode()}:",
+        "Accept-Ranges": "bytes",
+        "Cache-Control": "no-cache",  # `latest` moves
+        "Content-Disposition": f'attachment; filename="{plain_name}"',
+    }
+    if etag in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    is_current = request.headers.get("if-range", etag) == etag
+    span = _span(request.headers.get("range", ""), file.size) if is_current else None
+    start, end = span or (0, file.size)
+    if span and start >= end:
+        message = f"The range lies outside the file's {file.size} bytes."
+        failure = Failure(code="range_not_satisfiable", message=message, hint="Download it from the start.")
+        return problem(failure, headers={"Content-Range": f"bytes */{file.size}"})
+    if span:
+        headers["Content-Range"] = f"bytes {start}-{end - 1}/{file.size}"
+    headers["Content-Length"] = str(end - start)
+    media_type = "application/json" if filename.endswith(".json") else "application/octet-stream"
+    body = iter(()) if request.method == "HEAD" else read(span)
+    return StreamingResponse(body, 206 if span else 200, headers, media_type)
+
+
+def _span(header: str, size: int) -> tuple[int, int] | None:
+    """(start, end) for a single range. Anything else is ignored, as HTTP allows."""
+    match = re.fullmatch(r"bytes=([0-9]{0,18})-([0-9]{0,18})", header.strip())
+    first, last = match.groups() if match else ("", "")
+    if not first:
+        return (max(size - int(last), 0), size) if last else None
+    if last and int(last) < int(first):
+        return None
+    return int(first), min(int(last) + 1, size) if last else size

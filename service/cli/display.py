@@ -1,0 +1,55 @@
+"""Progress and errors, on stderr."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from service.errors import STAGES, Failure, StageName
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_failure(failure: Failure) -> None:
+    where = f" in stage {failure.stage}" if failure.stage else ""
+    tell(f"error [{failure.code}]{where}: {failure.message}\nfix: {failure.hint}")
+
+
+class StageBars:
+    """A bar per stage at a terminal; elsewhere, a line whenever a stage turns to something new."""
+
+    def __init__(self, bars: Progress) -> None:
+        self._bars = bars
+        self._tasks = {stage: bars.add_task(stage, start=False, total=None, activity="") for stage in STAGES}
+        self._activities: dict[StageName, str] = {}
+
+    def update(self, stage: StageName, done: int, total: int, activity: str) -> None:
+        self._bars.start_task(self._tasks[stage])
+        self._bars.update(self._tasks[stage], completed=done, total=total or None, activity=printable(activity))
+        if self._bars.disable and activity and self._activities.get(stage) != activity:
+            tell(f"{stage}: {activity}")
+        self._activities[stage] = activity
+
+
+@contextmanager
+def stage_bars() -> Iterator[StageBars]:
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description:<9}"),
+        BarColumn(24),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[activity]}", markup=False),
+    )
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
+        yield StageBars(bars)

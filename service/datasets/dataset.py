@@ -1,0 +1,91 @@
+"""A dataset bound to a model's inputs, and its batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from calibrators.arrays import Array
+from service.errors import OctavoError
+from service.tensors import TensorSpec
+
+
+@dataclass(frozen=True)
+class Batch:
+    feed: dict[str, Array]
+    samples: int
+    size: int
+    """More than `samples` where real samples were repeated to fill a model's fixed batch."""
+    labels: Array | None
+
+    def real_rows(self, output: Array) -> Array:
+        return output[: self.samples] if output.shape[:1] == (self.size,) else output
+
+
+class Dataset(ABC):
+    def __init__(self, inputs: Sequence[TensorSpec], stacked: Iterable[str]) -> None:
+        self.inputs = list(inputs)
+        self.stacked = frozenset(stacked)
+        """The inputs whose first axis counts samples. If there are none, each sample is a whole feed."""
+        self.warnings: list[str] = []
+        declared = [spec.shape[0] for spec in inputs if spec.name in self.stacked and spec.shape]
+        self.fixed_batch = next(filter(None, declared), None) if self.stacked else 1
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, index: int) -> dict[str, Array]:
+        """One sample in the type that it was saved in. Stacked inputs have a first axis of 1."""
+
+    @abstractmethod
+    def label(self, index: int) -> Array | None: ...
+
+    def describe(self, index: int) -> str:
+        return f"Sample {index}"
+
+    def sample(self, index: int) -> dict[str, Array]:
+        values = self.read(index)
+        return {spec.name: _by_value(values[spec.name], spec, self.describe(index)) for spec in self.inputs}
+
+    def batches(self, indices: Iterable[int], size: int) -> Iterator[Batch]:
+        """Each sample once. A batch ends early where the next sample has another shape."""
+        group: dict[int, dict[str, Array]] = {}
+        for index in indices:
+            sample = self.sample(index)
+            if group and any(sample[n].shape != value.shape for n, value in next(iter(group.values())).items()):
+                yield self._join(group)
+                group = {}
+            group[index] = sample
+            if len(group) == (self.fixed_batch or size):
+                yield self._join(group)
+                group = {}
+        if group:
+            yield self._join(group)
+
+    def _join(self, group: dict[int, dict[str, Array]]) -> Batch:
+        samples = list(group.values())
+        size = self.fixed_batch or len(samples)
+        feed = dict(samples[0])
+        for name in self.stacked:
+            feed[name] = np.concatenate([samples[row % len(samples)][name] for row in range(size)])
+        labels = [label.ravel() for index in group if (label := self.label(index)) is not None]
+        return Batch(feed, len(samples), size, np.concatenate(labels) if len(labels) == len(group) else None)
+
+
+def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
+    """Converts to the input's type, unless that would change what the numbers mean."""
+    if values.dtype.kind not in "biuf":
+        message = f"{sample} holds {values.dtype} values, and the input {spec.name} takes {spec.dtype}."
+        raise OctavoError("invalid_dataset", message, f"Save the array as {spec.dtype}.")
+    with np.errstate(all="ignore"):
+        converted = np.asarray(values, spec.dtype, order="C")
+    if not (np.isfinite(values).all() and np.isfinite(converted).all()):
+        message = f"{sample} has a NaN or an infinity in {spec.name}."
+        raise OctavoError("invalid_dataset", message, "Remove that sample, or fix the step that made it.")
+    if converted.dtype.kind != "f" and not np.array_equal(converted, values):
+        odd = values[converted != values].flat[0]
+        message = f"{sample} has the value {odd:g}, which the {spec.dtype} input {spec.name} cannot hold."
+        raise OctavoError("invalid_dataset", message, "Save the values as the model takes them, unscaled.")
+    return converted

@@ -1,0 +1,1 @@
+"""Model formats in, checked float ONNX out."""

@@ -1,0 +1,46 @@
+"""The inputs and outputs of an ONNX graph."""
+
+from collections.abc import Iterable
+
+import onnx
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
+
+from calibrators.graph_view import reads
+from service.errors import OctavoError
+from service.tensors import Shape, TensorSpec
+
+
+def spec_of(value: ValueInfoProto) -> TensorSpec:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        message = f"{value.name} is not a tensor of a known type, so an engine cannot take or return it."
+        raise OctavoError("unsupported_model", message, "Name plain tensors in the options inputs and outputs.")
+    is_text = tensor.elem_type == TensorProto.STRING
+    dtype = "string" if is_text else onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    shape: Shape = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
+    return TensorSpec(name=value.name, dtype=dtype, shape=shape if tensor.HasField("shape") else None)
+
+
+def set_shape(value: ValueInfoProto, shape: Shape) -> None:
+    """Free dimensions get names of their own, since TensorRT forces those with one name to be equal."""
+    dims = value.type.tensor_type.shape
+    dims.SetInParent()
+    del dims.dim[:]
+    for axis, length in enumerate(shape):
+        if length is None:
+            dims.dim.add().dim_param = f"{value.name}_{axis}"
+        else:
+            dims.dim.add().dim_value = length
+
+
+def needed_nodes(graph: GraphProto, outputs: Iterable[str], given: Iterable[str] = ()) -> list[NodeProto]:
+    """The nodes that compute `outputs` from `given`, in the graph's order."""
+    producer = {name: index for index, node in enumerate(graph.node) for name in node.output}
+    pending, seen, needed = list(outputs), set(given), set()
+    while pending:
+        name = pending.pop()
+        if name not in seen and name in producer:
+            seen.add(name)
+            needed.add(producer[name])
+            pending += reads(graph.node[producer[name]])
+    return [graph.node[index] for index in sorted(needed)]

@@ -1,0 +1,1 @@
+"""The three stages, and the options, manifest and report that they share."""

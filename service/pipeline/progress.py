@@ -1,0 +1,58 @@
+"""What a running stage tells whoever started it."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from pydantic import BaseModel
+
+from service.errors import Failure
+
+log = logging.getLogger(__name__)
+_SECONDS_BETWEEN_UPDATES = 0.1
+
+
+class StageStatus(BaseModel):
+    done: int = 0
+    total: int = 0
+    activity: str = ""
+    warnings: list[str] = []
+    finished: bool = False
+    failure: Failure | None = None
+
+
+class Progress:
+    def __init__(self, send: Callable[[StageStatus], None] = lambda status: None) -> None:
+        self.status = StageStatus()
+        self._send = send
+        self._sent_at = 0.0
+
+    def expect(self, steps: int) -> None:
+        """Adds to the total."""
+        self.status.total += steps
+
+    def begin(self, activity: str) -> None:
+        log.info("%s", activity)
+        self.status.activity = activity
+        self._publish()
+
+    def advance(self, steps: int = 1) -> None:
+        self.status.done = min(self.status.done + steps, self.status.total)
+        if time.monotonic() - self._sent_at >= _SECONDS_BETWEEN_UPDATES:
+            self._publish()
+
+    def warn(self, *warnings: str) -> None:
+        for warning in warnings:
+            if warning not in self.status.warnings:
+                log.warning("%s", warning)
+                self.status.warnings.append(warning)
+
+    def finish(self, failure: Failure | None = None) -> None:
+        self.status.finished, self.status.failure, self.status.activity = True, failure, ""
+        if failure is None:
+            self.status.done = self.status.total
+        self._publish()
+
+    def _publish(self) -> None:
+        self._sent_at = time.monotonic()
+        self._send(self.status)

@@ -1,0 +1,31 @@
+"""The versions of the libraries that took part in a job."""
+
+import contextlib
+import platform
+import sys
+from importlib import metadata
+
+# Each module, and the distributions that may have installed it.
+_LIBRARIES = {
+    "service": ("octavo",),
+    "google.protobuf": ("protobuf",),
+    "numba": ("numba",),
+    "numpy": ("numpy",),
+    "onnx": ("onnx",),
+    "onnx_ir": ("onnx-ir",),
+    "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
+    "onnxscript": ("onnxscript",),
+    "tensorflow": ("tensorflow", "tensorflow-cpu"),
+    "tensorrt_rtx": ("tensorrt-rtx",),
+    "tf2onnx": ("tf2onnx",),
+}
+
+
+def loaded_software() -> dict[str, str]:
+    """Those that this process has imported."""
+    versions = {"python": platform.python_version()}
+    for module, distributions in _LIBRARIES.items():
+        for distribution in distributions if module in sys.modules else ():
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                versions[distributions[0]] = metadata.version(distribution)
+    return versions

@@ -1,0 +1,89 @@
+"""The folder that the stages work in. It is all that passes from one stage to the next."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from service.pipeline.manifest import Segment
+from service.pipeline.options import Options
+from service.pipeline.report import GraphReport
+from service.tensors import ShapeRange, TensorSpec
+
+VERSION_FOLDER = "version"
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class InputFile(BaseModel):
+    path: Path
+    filename: str
+    """What the user calls it."""
+    sha256: str
+
+
+class Request(BaseModel):
+    name: str
+    options: Options
+    model: InputFile
+    dataset: InputFile
+    validation: InputFile | None = None
+
+
+class GraphResult(BaseModel):
+    source_format: str
+    data_inputs: list[TensorSpec]
+    """The inputs as they were known when the dataset was bound, so that it is bound the same way again."""
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    segments: list[Segment]
+    profiles: dict[str, dict[str, ShapeRange]]
+    """By segment, then by input."""
+    max_batch_size: int
+    held_out: list[int]
+    report: GraphReport
+    software: dict[str, str]
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def create(cls, root: Path, request: Request) -> "Workspace":
+        workspace = cls(root)
+        workspace.version.mkdir(parents=True, exist_ok=True)
+        workspace.scratch.mkdir()
+        write_record(workspace.request_file, request)
+        return workspace
+
+    @property
+    def request_file(self) -> Path:
+        return self.root / "request.json"
+
+    @property
+    def results(self) -> Path:
+        """What must outlive a stage."""
+        return self.root / "results"
+
+    @property
+    def graph_result_file(self) -> Path:
+        return self.results / "graph.json"
+
+    @property
+    def version(self) -> Path:
+        """The folder that gets published."""
+        return self.results / VERSION_FOLDER
+
+    @property
+    def scratch(self) -> Path:
+        return self.root / "scratch"
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    return kind.model_validate_json(path.read_bytes())
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    path.write_text(record.model_dump_json(indent=2) + "\n", "utf-8")

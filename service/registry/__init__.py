@@ -1,0 +1,1 @@
+"""What is stored: the database, the blobs and the numbered versions."""
