@@ -38,13 +38,14 @@ def plan_reading(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> tu
     """The number of samples, and how to read each input's array. `shapes` is keyed by input."""
     readings = {spec.name: _natural_reading(spec, shapes[spec.name]) for spec in inputs}
     lengths = {name: shapes[name][0] for name, reading in readings.items() if reading.role != "repeated"}
-    count = max(lengths.values(), default=1)
+    feeds = [length for name, length in lengths.items() if readings[name].role == "feeds"]
+    count = max(feeds or lengths.values(), default=1)
     for spec in inputs:
         name = spec.name
         if lengths.get(name, count) == count:
             continue
         # With no shape declared, a shorter array is a setting, such as a list of thresholds.
-        if spec.shape is None or (_has_feeds(readings) and fits(shapes[name], spec.shape)):
+        if spec.shape is None or (feeds and fits(shapes[name], spec.shape)):
             readings[name] = Reading("repeated", shapes[name])
         elif lengths[name] != 1:
             counts = listing(f"{input_name} has {length}" for input_name, length in lengths.items())
@@ -56,13 +57,10 @@ def plan_reading(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> tu
 def stackable(inputs: Sequence[TensorSpec], readings: Mapping[str, Reading]) -> list[str]:
     """The inputs to join into batches: none, if another input could not follow along."""
     repeated = [spec for spec in inputs if readings[spec.name].role == "repeated"]
-    if _has_feeds(readings) or any(None in (spec.shape or []) for spec in repeated):
+    has_feeds = any(reading.role == "feeds" for reading in readings.values())
+    if has_feeds or any(None in (spec.shape or []) for spec in repeated):
         return []
     return [name for name, reading in readings.items() if reading.role == "rows"]
-
-
-def _has_feeds(readings: Mapping[str, Reading]) -> bool:
-    return any(reading.role == "feeds" for reading in readings.values())
 
 
 def _natural_reading(spec: TensorSpec, shape: Dims) -> Reading:

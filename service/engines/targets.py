@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from service.tensors import ShapeRange
 
-RTX_CAPABILITIES = ("75", "80", "86", "89", "120", "121")
-TARGETS = {"rtx": RTX_CAPABILITIES} | {f"rtx-sm{sm}": (sm,) for sm in RTX_CAPABILITIES}
+# Turing (7.5) is left out of `rtx`: it has no FP32 GEMM, and NVIDIA warns that it slows the other GPUs.
+_AMPERE_AND_LATER = ("80", "86", "89", "120", "121")
+TARGETS = {"rtx": _AMPERE_AND_LATER} | {f"rtx-sm{sm}": (sm,) for sm in ("75", *_AMPERE_AND_LATER)}
 
 
 def compute_capabilities(target: str) -> list[str]:
