@@ -43,9 +43,9 @@ def main() -> None:
 
 
 def _end_only_with(parent: int) -> None:
-    # A service manager signals every process at once. That must interrupt the job, and not fail it.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+    # A service manager signals every process at once. That must interrupt the job, and not fail it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,2 +1,0 @@
-class CalibrationError(Exception):
-    """A graph or a cache that cannot be calibrated or read as it is."""

@@ -1,0 +1,61 @@
+"""Trains a small TensorFlow classifier on generated pictures of shapes, and freezes it."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+SIZE = 24
+CLASSES = ("disc", "ring", "square", "frame", "cross", "diamond")
+
+
+def pictures(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Noisy coloured shapes in 0..1, and their labels."""
+    random = np.random.default_rng(seed)
+    labels = random.integers(len(CLASSES), size=count)
+    rows, columns = np.mgrid[:SIZE, :SIZE]
+    images = random.normal(0.3, 0.2, (count, SIZE, SIZE, 3))
+    for image, label in zip(images, labels, strict=True):
+        radius = random.uniform(4, 8)
+        x, y = (np.abs(axis - random.uniform(8, SIZE - 8)) / radius for axis in (columns, rows))
+        round_, boxy = np.hypot(x, y), np.maximum(x, y)
+        masks = (
+            round_ < 1,
+            (round_ > 0.6) & (round_ < 1),
+            boxy < 1,
+            (boxy > 0.6) & (boxy < 1),
+            (boxy < 1) & (np.minimum(x, y) < 0.25),
+            x + y < 1,
+        )
+        image[masks[label]] += random.uniform(0.2, 0.6, 3)
+    return images.clip(0, 1).astype(np.float32), labels
+
+
+def train() -> keras.Model:
+    keras.utils.set_random_seed(0)
+
+    def block(x, channels: int, stride: int):
+        x = keras.layers.Conv2D(channels, 3, stride, "same", use_bias=False)(x)
+        return keras.layers.BatchNormalization(momentum=0.9)(x)
+
+    image = keras.Input((SIZE, SIZE, 3))
+    x = keras.layers.ReLU()(block(image, 16, 2))
+    x = keras.layers.ReLU()(block(x, 32, 2))
+    x = keras.layers.ReLU()(x + block(x, 32, 1))
+    x = keras.layers.GlobalAveragePooling2D()(x)
+    model = keras.Model(image, keras.layers.Dense(len(CLASSES), activation="softmax")(x))
+    epochs, batch, samples = 6, 64, 6400
+    rate = keras.optimizers.schedules.CosineDecay(0.02, epochs * samples // batch)
+    model.compile(keras.optimizers.Adam(rate), "sparse_categorical_crossentropy")
+    model.fit(*pictures(samples, seed=1), batch_size=batch, epochs=epochs, verbose=0)
+    return model
+
+
+def freeze(model: keras.Model) -> bytes:
+    """A GraphDef with the weights as constants."""
+
+    @tf.function(input_signature=[tf.TensorSpec((None, SIZE, SIZE, 3), name="image")], autograph=False)
+    def infer(image):
+        return model(image, training=False)
+
+    return convert_variables_to_constants_v2(infer.get_concrete_function()).graph.as_graph_def().SerializeToString()

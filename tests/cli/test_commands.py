@@ -1,0 +1,76 @@
+import json
+import socket
+
+import pytest
+
+from tests.support.server import octavo
+
+
+def tree(folder):
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+
+
+def test_convert_and_pull_write_the_same_folder(tmp_path, classifier_files, server, published):
+    (tmp_path / "service.py").write_text("raise SystemExit('the wrong service was imported')")
+    (tmp_path / "my options.json").write_text('{"max_batch_size": 4}', "utf-8-sig")
+    result = octavo("convert", *classifier_files, "--out", "made here", "--options", "my options.json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "kept its accuracy budget, simulated on CPU" in result.stdout
+    assert "does not load in standard TensorRT" in result.stdout
+    assert "--maxShapes=x:4x3x8x8" in result.stdout
+    assert "calibrate: collecting statistics" in result.stderr
+
+    for _ in range(2):  # the second time replaces the first
+        assert octavo("pull", "shared@1", "--out", tmp_path / "pulled", url=server.url).returncode == 0
+    assert tree(tmp_path / "pulled") == tree(tmp_path / "made here")
+    assert json.loads((tmp_path / "pulled/manifest.json").read_text())["version"] == published["version"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["made here", "my options.json", "pulled", "service.py"]
+
+
+def test_a_failed_convert_leaves_nothing_and_shows_no_traceback(tmp_path, classifier_files):
+    result = octavo("convert", *reversed(classifier_files), "--out", tmp_path / "out")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "error [invalid_model] in stage graph" in result.stderr
+    assert "swapped" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert tree(tmp_path) == []
+
+
+def test_a_folder_with_other_files_is_never_replaced(tmp_path, server, published):
+    assert octavo("pull", "shared", "--out", ".", url=server.url, cwd=tmp_path).returncode == 0
+    (tmp_path / "notes.txt").write_text("mine")
+    before = tree(tmp_path)
+    result = octavo("pull", "shared", "--out", tmp_path, url=server.url)
+    assert (result.returncode, "notes.txt" in result.stderr) == (1, True)
+    assert tree(tmp_path) == before
+
+
+def test_pull_refuses_a_damaged_file(tmp_path, server, published):
+    digest = server.http.get("/v1/models/shared/versions/1").json()["files"]["model.cache"]["sha256"]
+    (blob,) = server.data.rglob(digest)
+    good = blob.read_bytes()
+    blob.write_bytes(good[::-1])
+    result = octavo("pull", "shared", "--out", tmp_path / "out", url=server.url)
+    blob.write_bytes(good)
+    assert (result.returncode, "corrupt_download" in result.stderr, tree(tmp_path)) == (1, True, [])
+
+
+def test_submit_waits_and_exits_as_the_job_ends(server, classifier_files):
+    good = octavo("submit", "sent", *classifier_files, "--wait", url=server.url)
+    assert good.returncode == 0, good.stderr
+    assert server.job(good.stdout.split()[0])["version"] == 1
+    assert "sent version 1: kept its accuracy budget" in good.stdout
+    bad = octavo("submit", "sent", *classifier_files, "--wait", "--options", '{"outputs": "logit"}', url=server.url)
+    assert (bad.returncode, "Did you mean logits?" in bad.stderr) == (1, True)
+
+
+def test_a_server_that_is_not_there(tmp_path):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        result = octavo("pull", "a", "--out", tmp_path, url=f"127.0.0.1:{reserved.getsockname()[1]}")
+    assert (result.returncode, "server_unreachable" in result.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", [["convert"], ["convert", "absent.pb", "absent.npz", "--out", "x"], ["frob"]])
+def test_wrong_usage_exits_with_2(arguments):
+    assert octavo(*arguments).returncode == 2

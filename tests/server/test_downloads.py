@@ -1,0 +1,55 @@
+import hashlib
+
+import pytest
+
+pytestmark = pytest.mark.usefixtures("published")
+VERSION = "/v1/models/shared/versions/latest"
+
+
+def test_the_engine_is_the_plan_in_the_manifest_and_says_where_it_loads(server):
+    manifest, response = server.http.get(VERSION).json(), server.http.get(f"{VERSION}/engine")
+    (engine,) = manifest["engines"]
+    assert response.content[:4] == b"vtrt"
+    assert hashlib.sha256(response.content).hexdigest() == manifest["files"][engine["file"]]["sha256"]
+    assert response.headers["Octavo-Loads-On"] == engine["loads_on"]
+    assert response.headers["Content-Disposition"] == 'attachment; filename="shared-v1-rtx.plan"'
+    assert server.http.head(f"{VERSION}/engine").headers["Content-Length"] == str(len(response.content))
+
+
+@pytest.mark.parametrize("path", ["model.onnx", "manifest.json"])
+def test_files_have_an_etag_and_serve_ranges(server, path):
+    def get(**headers):
+        return server.http.get(f"{VERSION}/files/{path}", headers={k.replace("_", "-"): v for k, v in headers.items()})
+
+    whole = get()
+    assert get(If_None_Match=whole.headers["ETag"]).status_code == 304
+    for wanted, part in (("10-19", slice(10, 20)), ("100-", slice(100, None)), ("-7", slice(-7, None))):
+        response = get(Range=f"bytes={wanted}")
+        assert (response.status_code, response.content) == (206, whole.content[part])
+    assert get(Range="bytes=10-19", If_Range='"older"').content == whole.content
+    assert get(Range=f"bytes={len(whole.content)}-").status_code == 416
+
+
+@pytest.mark.parametrize(
+    ("route", "status", "words"),
+    [
+        ("/v1/jobs/nope", 404, "no job"),
+        ("/v1/jobs/nope?wait=soon", 422, "wait"),
+        ("/v1/models/shard/versions/1", 404, "Did you mean shared?"),
+        ("/v1/models/shared/versions/99999999999999999999", 404, "latest (now 1)"),
+        (f"{VERSION}/engine?target=orin", 404, "target=rtx"),
+        (f"{VERSION}/files/..%2F..%2Foctavo.sqlite", 404, "model.onnx"),
+        ("/v2", 404, "/docs"),
+    ],
+)
+def test_what_does_not_exist_is_a_problem_with_a_hint(server, route, status, words):
+    response = server.http.get(route)
+    assert (response.status_code, response.headers["Content-Type"]) == (status, "application/problem+json")
+    assert words in f"{response.json()['message']} {response.json()['hint']}"
+
+
+def test_one_of_several_engines_must_be_named(server, classifier_files):
+    server.run_job("two", *classifier_files, {"targets": ["rtx", "rtx-sm86"]})
+    assert server.http.get("/v1/models/two/versions/1/engine").status_code == 409
+    named = server.http.get("/v1/models/two/versions/1/engine", params={"target": "rtx-sm86"})
+    assert "compute capability 8.6;" in named.headers["Octavo-Loads-On"]

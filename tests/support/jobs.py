@@ -1,0 +1,89 @@
+"""Runs the three stages in the test's own process, which saves importing everything three times."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from calibrators.distance import Distance
+from calibrators.simulation import Simulator
+from service.errors import STAGES, OctavoError
+from service.pipeline.options import parse_options
+from service.pipeline.progress import Progress
+from service.pipeline.stage_child import run_stage
+from service.pipeline.workspace import InputFile, Request, Workspace
+
+
+@dataclass
+class Version:
+    folder: Path
+
+    def json(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    @property
+    def manifest(self):
+        return self.json("manifest.json")
+
+    @property
+    def report(self):
+        return self.json("report.json")
+
+    @property
+    def warnings(self):
+        return " ".join(self.report["warnings"])
+
+    def graph(self, name="model.onnx"):
+        return onnx.load(self.folder / name)
+
+    def run(self, feed, name="model.onnx"):
+        return Simulator(self.folder / name)(feed)
+
+
+def convert(tmp_path, model, data, validation=None, **options):
+    """`model` is a path or a protobuf; `data` and `validation` are paths or dicts of arrays."""
+    root = Path(tempfile.mkdtemp(dir=tmp_path))
+
+    def as_file(value, name):
+        if isinstance(value, dict):
+            np.savez(root / f"{name}.npz", **value)
+            value = root / f"{name}.npz"
+        elif not isinstance(value, Path):
+            (root / name).write_bytes(value if isinstance(value, bytes) else value.SerializeToString())
+            value = root / name
+        return InputFile(path=value, filename=value.name, sha256="0" * 64)
+
+    request = Request(
+        name="test",
+        options=parse_options(json.dumps(options)),
+        model=as_file(model, "model"),
+        dataset=as_file(data, "data"),
+        validation=None if validation is None else as_file(validation, "validation"),
+    )
+    workspace = Workspace.create(root, request)
+    for stage in STAGES:
+        run_stage(stage, workspace, Progress())
+    return Version(workspace.version)
+
+
+def refusal(action, *arguments, **keywords):
+    with pytest.raises(OctavoError) as caught:
+        action(*arguments, **keywords)
+    assert caught.value.failure.hint
+    return caught.value.failure
+
+
+def sqnr(reference, result):
+    distance = Distance()
+    distance.add(np.asarray(reference), np.asarray(result))
+    assert distance.fault is None
+    return distance.sqnr_db
+
+
+def cache_ranges(path):
+    entries = (line.rsplit(": ", 1) for line in path.read_text().splitlines()[1:])
+    return {name: 127 * float(np.uint32(int(bits, 16)).view(np.float32)) for name, bits in entries}
