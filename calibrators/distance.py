@@ -22,6 +22,8 @@ class Distance:
         if reference.shape != result.shape:
             self.fault = f"has shape {list(result.shape)} instead of {list(reference.shape)}"
             return
+        if reference.dtype == object:  # strings
+            reference, result = np.ones(reference.shape), np.asarray(_as_bytes(reference) == _as_bytes(result))
         expected, actual = reference.astype(np.float64).ravel(), result.astype(np.float64).ravel()
         finite = np.isfinite(expected) & np.isfinite(actual)
         if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
@@ -46,3 +48,9 @@ class Distance:
     @property
     def unequal_share(self) -> float:
         return self._unequal / max(self._elements, 1)
+
+
+def _as_bytes(strings: Array) -> Array:
+    return np.array([text.encode() if isinstance(text, str) else text for text in strings.flat], object).reshape(
+        strings.shape
+    )

@@ -1,7 +1,7 @@
 """Who makes and who reads each tensor of an ONNX graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -12,6 +12,10 @@ from calibrators.arrays import Array
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return next((onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
 
 
 def layer_name(node: NodeProto) -> str:
@@ -52,6 +56,27 @@ def set_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
     replacement = GraphProto(node=nodes)  # a copy, because the nodes may belong to the field being cleared
     del graph.node[:]
     graph.node.extend(replacement.node)
+
+
+def drop_unread_constants(graph: GraphProto) -> None:
+    read = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in read:
+            del graph.initializer[index]
+
+
+def rename_reads(graph: GraphProto, names: Mapping[str, str]) -> None:
+    for inner in nested_graphs(graph):
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+
+
+def rename_tensors(graph: GraphProto, names: Mapping[str, str]) -> None:
+    rename_reads(graph, names)
+    for node in graph.node:
+        node.output[:] = [names.get(name, name) for name in node.output]
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        value.name = names.get(value.name, value.name)
 
 
 class GraphView:
@@ -101,3 +126,12 @@ class GraphView:
         self.graph.initializer.append(numpy_helper.from_array(value, name))
         self._constants[name] = self.graph.initializer[-1]
         return name
+
+
+def shape_tensors(view: GraphView) -> set[str]:
+    """The tensors that follow from shapes and constants alone."""
+    found: set[str] = set()
+    for node in view.graph.node:
+        if node.op_type in ("Shape", "Size") or all(name in found or view.is_constant(name) for name in reads(node)):
+            found.update(node.output)
+    return found

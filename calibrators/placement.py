@@ -50,6 +50,15 @@ def place(graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str]
     return _Placer(graph, calibrated, exclude).run()
 
 
+def place_weights(graph: GraphProto, exclude: Sequence[str] = ()) -> Placement:
+    """Only the weights are INT8, so no layer computes in it."""
+    view = GraphView(graph)
+    placement = place(graph, {name for node in graph.node for name in node.input}, exclude)
+    layers = [view.producers[name] for name in placement.int8_layers]
+    weights = {n.output[0]: {at for at in (0, 1) if view.is_constant(n.input[at])} for n in layers}
+    return Placement(weights, float_layers=placement.float_layers)
+
+
 class _Placer:
     def __init__(self, graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str]) -> None:
         self.view = GraphView(graph)

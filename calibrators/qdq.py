@@ -1,6 +1,6 @@
 """Writes QuantizeLinear and DequantizeLinear pairs into a float graph."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -12,7 +12,12 @@ from calibrators.placement import Placement, weight_axis
 from calibrators.scales import scale_for, weight_scale
 
 
-def insert_qdq(model: onnx.ModelProto, placement: Placement, ranges: Mapping[str, float]) -> onnx.ModelProto:
+def insert_qdq(
+    model: onnx.ModelProto,
+    placement: Placement,
+    ranges: Mapping[str, float],
+    scale_weight: Callable[[Array, int | None], Array] = weight_scale,
+) -> onnx.ModelProto:
     """A copy of the model in which each quantized tensor has one pair, shared by its INT8 readers."""
     quantized = onnx.ModelProto()
     quantized.CopyFrom(model)
@@ -25,7 +30,7 @@ def insert_qdq(model: onnx.ModelProto, placement: Placement, ranges: Mapping[str
             is_weight = view.is_constant(name)
             axis = weight_axis(node, position, len(view.constant_shape(name))) if is_weight else None
             if (name, axis) not in pairs:
-                scale = weight_scale(view.constant(name), axis) if is_weight else scale_for(ranges[name])
+                scale = scale_weight(view.constant(name), axis) if is_weight else scale_for(ranges[name])
                 nodes += _pair(view, name, scale, axis)
                 pairs[name, axis] = nodes[-1].output[0]
             node.input[position] = pairs[name, axis]

@@ -10,7 +10,7 @@ import onnx
 from onnx import NodeProto
 
 from calibrators.cost import WEIGHTED
-from calibrators.graph_view import GraphView, attribute, layer_name
+from calibrators.graph_view import GraphView, attribute, layer_name, opset_of
 from calibrators.placement import weight_axis
 
 INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
@@ -20,7 +20,7 @@ def qdq_faults(model: onnx.ModelProto) -> list[str]:
     """Each way in which TensorRT would refuse or misread the graph's quantization."""
     view = GraphView(model.graph)
     faults = [f"{layer_name(node)}: {fault}" for node in model.graph.node for fault in _faults(view, node)]
-    opset = next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    opset = opset_of(model)
     if opset < 13 and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
         faults.append(f"per-channel Q/DQ needs opset 13, and the graph has {opset}")
     return faults

@@ -7,19 +7,25 @@ import onnx
 import onnxruntime
 
 from calibrators.arrays import Array, Feed
+from calibrators.retype import element_types, with_float16_rounding
 
 
 class Simulator:
     """A loaded graph; call it with a feed. Tensors named in `expose` are returned beside its outputs."""
 
-    def __init__(self, model: onnx.ModelProto | Path, *, expose: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: onnx.ModelProto | Path, *, expose: Sequence[str] = (), round_float16: bool = False
+    ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
         # Integer kernels saturate on CPUs without VNNI; float arithmetic on rounded values does not.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # Between runs the cores belong to the histograms, or to the next graph.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        source = model.read_bytes() if isinstance(model, Path) else model.SerializeToString()
+        model = onnx.ModelProto.FromString(model.read_bytes()) if isinstance(model, Path) else model
+        if round_float16 and onnx.TensorProto.FLOAT16 in element_types(model):
+            model = with_float16_rounding(model)
+        source = model.SerializeToString()
         # Joined protobuf messages merge, which adds outputs without copying or changing the model.
         extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose])
         source += onnx.ModelProto(graph=extra).SerializeToString()

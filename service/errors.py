@@ -1,10 +1,11 @@
 """The one error that users see: a stable code, the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 Code = Literal[
     "invalid_model",
@@ -22,6 +23,7 @@ Code = Literal[
     "ambiguous_engine",
     "range_not_satisfiable",
     "invalid_destination",
+    "invalid_version",
     "invalid_settings",
     "server_unreachable",
     "corrupt_download",
@@ -31,21 +33,67 @@ StageName = Literal["graph", "calibrate", "finalize"]
 STAGES: tuple[StageName, ...] = ("graph", "calibrate", "finalize")
 
 
-class Failure(BaseModel):
+class Blocker(BaseModel):
     code: Code
     message: str
     hint: str
+
+
+class Failure(Blocker):
     stage: StageName | None = None
+    blockers: list[Blocker] = Field([], description="Each cause with its own fix, if there are several.")
 
 
 class OctavoError(Exception):
-    def __init__(self, code: Code, message: str, hint: str, stage: StageName | None = None) -> None:
+    def __init__(self, code: Code, message: str, hint: str) -> None:
         super().__init__(message)
-        self.failure = Failure(code=code, message=message, hint=hint, stage=stage)
+        self.failure = Failure(code=code, message=message, hint=hint)
 
     @classmethod
     def of(cls, failure: Failure) -> "OctavoError":
-        return cls(failure.code, failure.message, failure.hint, failure.stage)
+        error = cls(failure.code, failure.message, failure.hint)
+        error.failure = failure
+        return error
+
+
+class Blockers:
+    """Gathers everything that is in the way, so that one attempt shows all of it."""
+
+    def __init__(self) -> None:
+        self.found: list[Blocker] = []
+
+    def add(self, code: Code, message: str, hint: str) -> None:
+        self.found.append(Blocker(code=code, message=message, hint=hint))
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        try:
+            yield
+        except OctavoError as error:
+            self.found += causes(error.failure)
+
+    def raise_if_any(self) -> None:
+        if not self.found:
+            return
+        message = " ".join(blocker.message for blocker in self.found)
+        hint = " ".join(dict.fromkeys(blocker.hint for blocker in self.found))
+        several = self.found if len(self.found) > 1 else []
+        raise OctavoError.of(Failure(code=self.found[0].code, message=message, hint=hint, blockers=several))
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Makes the errors raised inside say what they are about."""
+    try:
+        yield
+    except OctavoError as error:
+        for cause in (error.failure, *error.failure.blockers):
+            cause.message = f"In {subject}: {cause.message}"
+        raise
+
+
+def causes(failure: Failure) -> list[Blocker]:
+    return failure.blockers or [Blocker(code=failure.code, message=failure.message, hint=failure.hint)]
 
 
 def unexpected(error: BaseException, stage: StageName | None = None) -> Failure:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from service.errors import OctavoError, listing, nearest
 
@@ -15,6 +15,14 @@ class TensorSpec(BaseModel):
     """NumPy's name for it, or `string`."""
     shape: Shape | None
     """None for a free dimension, or for the whole shape where even the rank is unknown."""
+    aliases: list[str] = Field([], exclude_if=lambda aliases: not aliases)
+    """Other names for it, such as the tensor behind a SavedModel's signature."""
+
+    def with_shape(self, shape: Sequence[int | None] | None) -> "TensorSpec":
+        return self.model_copy(update={"shape": None if shape is None else list(shape)})
+
+    def name_among(self, names: Collection[str]) -> str | None:
+        return next(filter(None, (find_name(name, names) for name in (self.name, *self.aliases))), None)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype} {shape_text(self.shape)})"
@@ -26,6 +34,11 @@ class ShapeRange(BaseModel):
     min: list[int]
     opt: list[int]
     max: list[int]
+
+    def holds(self, shape: Sequence[int]) -> bool:
+        return len(shape) == len(self.min) and all(
+            a <= b <= c for a, b, c in zip(self.min, shape, self.max, strict=True)
+        )
 
 
 def shape_text(shape: Sequence[int | None] | None) -> str:

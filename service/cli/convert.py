@@ -7,9 +7,10 @@ from pathlib import Path
 
 from service.cli.destination import move_into_place, staging_for
 from service.cli.display import StageBars, stage_bars, tell
+from service.cli.model_files import gathered
 from service.cli.verdict import show_verdict
 from service.errors import STAGES, OctavoError, StageName
-from service.files import describe_file
+from service.files import digest_of
 from service.pipeline.manifest import MANIFEST, Manifest
 from service.pipeline.options import Options
 from service.pipeline.progress import StageStatus
@@ -23,7 +24,7 @@ def convert_locally(model: Path, dataset: Path, validation: Path | None, options
         request = Request(
             name=model.resolve().stem,
             options=options,
-            model=_input_file(model),
+            model=_input_file(model, gathered(model, staging)),
             dataset=_input_file(dataset),
             validation=_input_file(validation) if validation else None,
         )
@@ -36,8 +37,9 @@ def convert_locally(model: Path, dataset: Path, validation: Path | None, options
     show_verdict(manifest, report, str(out))
 
 
-def _input_file(path: Path) -> InputFile:
-    return InputFile(path=path.resolve(), filename=path.name, sha256=describe_file(path).sha256)
+def _input_file(named: Path, found: Path | None = None) -> InputFile:
+    path = (found or named).resolve()
+    return InputFile(path=path, filename=named.name or path.name, sha256=digest_of(path))
 
 
 async def _run_stages(workspace: Workspace, bars: StageBars) -> None:

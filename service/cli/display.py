@@ -1,14 +1,16 @@
 """Progress and errors, on stderr."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from service.errors import STAGES, Failure, StageName
+from service.errors import STAGES, Failure, StageName, causes
 
 
 def printable(text: str) -> str:
@@ -22,7 +24,24 @@ def tell(text: str) -> None:
 
 def show_failure(failure: Failure) -> None:
     where = f" in stage {failure.stage}" if failure.stage else ""
-    tell(f"error [{failure.code}]{where}: {failure.message}\nfix: {failure.hint}")
+    for cause in causes(failure):
+        tell(f"error [{cause.code}]{where}: {cause.message}\nfix: {cause.hint}")
+
+
+@contextmanager
+def libraries_silenced() -> Iterator[None]:
+    """TensorFlow and TensorRT write to the terminal from native code."""
+    saved = [os.dup(stream) for stream in (1, 2)]
+    with Path(os.devnull).open("wb") as nowhere:
+        for stream in (1, 2):
+            os.dup2(nowhere.fileno(), stream)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        for stream, copy in zip((1, 2), saved, strict=True):
+            os.dup2(copy, stream)
+            os.close(copy)
 
 
 class StageBars:

@@ -20,8 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Model = Annotated[Path, typer.Argument(exists=True, help="A frozen TensorFlow graph or an ONNX model.")]
-Dataset = Annotated[Path, typer.Argument(exists=True, help="The samples to calibrate on.")]
+Model = Annotated[Path, typer.Argument(exists=True, help="An ONNX model, a GraphDef, a SavedModel or a Keras file.")]
+Dataset = Annotated[
+    Path, typer.Argument(exists=True, help="Arrays, a TFRecord file, or a folder or archive of samples.")
+]
 Validation = Annotated[
     Path | None, typer.Option(exists=True, help="The samples to measure on. Without them, a quarter is held out.")
 ]
@@ -79,10 +81,10 @@ def submit(
 ) -> None:
     """Send a job to the server at $OCTAVO_URL, and print its id."""
     from service.cli.client import Client
-    from service.cli.submit import follow
+    from service.cli.submit import follow, send
 
     client = Client(Settings().url)
-    job = client.submit(name, _read_options(options), model=model, dataset=dataset, validation=validation)
+    job = send(client, name, model, dataset, validation, _read_options(options))
     print(job.id, flush=True)
     if wait:
         follow(client, job)
@@ -100,6 +102,31 @@ def pull(
 
     name, _, ref = name.partition("@")
     pull_version(Client(Settings().url), name, ref or "latest", target, out)
+
+
+@app.command()
+def inspect(
+    model: Model,
+    options: OptionsText = "{}",
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+) -> None:
+    """Show a model's inputs, outputs and segments, and what is in the way of converting it."""
+    from service.cli.inspect import show_inspection
+
+    if not show_inspection(model, _read_options(options), as_json):
+        raise typer.Exit(1)
+
+
+@app.command()
+def run(
+    version: Annotated[Path, typer.Argument(metavar="DIR", exists=True, help="What convert or pull wrote.")],
+    dataset: Dataset,
+    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Gets one array per output.")],
+) -> None:
+    """Run all of a version's segments on a dataset, simulated on CPU."""
+    from service.cli.run import run_version
+
+    run_version(version, dataset, out)
 
 
 def _read_options(text: str) -> Options:

@@ -1,15 +1,25 @@
-"""`octavo submit --wait`: follows a job to its end."""
+"""`octavo submit`: sends a job, and follows it to its end."""
 
+import tempfile
 import time
+from pathlib import Path
 
 from service.cli.client import Client, files_route
 from service.cli.display import stage_bars, tell
+from service.cli.model_files import gathered, packed
 from service.cli.verdict import show_verdict
 from service.errors import OctavoError
 from service.jobs.schemas import Job
 from service.pipeline.manifest import Manifest
+from service.pipeline.options import Options
 
 _SECONDS_TO_OUTLAST_A_RESTART = 120
+
+
+def send(client: Client, name: str, model: Path, dataset: Path, validation: Path | None, options: Options) -> Job:
+    with tempfile.TemporaryDirectory(prefix="octavo-") as folder:
+        paths = {"model": gathered(model, Path(folder)), "dataset": dataset, "validation": validation}
+        return client.submit(name, options, **{key: packed(path, Path(folder)) for key, path in paths.items() if path})
 
 
 def follow(client: Client, job: Job) -> None:

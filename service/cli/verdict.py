@@ -22,7 +22,9 @@ def show_verdict(manifest: Manifest, report: Report, place: str) -> None:
     lines += map(_output_line, outputs[:_MOST_OUTPUTS])
     if len(outputs) > _MOST_OUTPUTS:
         lines.append(f"  {len(outputs) - _MOST_OUTPUTS} more outputs are in report.json.")
-    lines.append(f"  {manifest.verdict.int8_share:.1%} of the multiply-adds are INT8.")
+    precision = report.calibration.precision
+    share = f"{manifest.verdict.int8_share:.1%} of the multiply-adds are INT8."
+    lines.append(f"  {share}" if precision == "int8" else f"  The precision is {precision}.")
     for engine in manifest.engines:
         state = "run on a GPU" if engine.executed else "built, not run on a GPU"
         lines += [f"Engine: {place}/{engine.file} ({state})", f"  {engine.loads_on}"]

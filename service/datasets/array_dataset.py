@@ -6,24 +6,32 @@ import numpy as np
 
 from calibrators.arrays import Array
 from service.datasets.binding import LABELS, match_names, plan_reading, stackable
-from service.datasets.dataset import Dataset
+from service.datasets.dataset import Dataset, Wanted
 from service.datasets.stored_array import StoredArray
 from service.errors import OctavoError, listing
-from service.tensors import TensorSpec
+from service.tensors import find_name
 
 
 class ArrayDataset(Dataset):
-    def __init__(self, arrays: Sequence[StoredArray], inputs: Sequence[TensorSpec]) -> None:
+    def __init__(self, arrays: Sequence[StoredArray], wanted: Wanted) -> None:
+        inputs = wanted.inputs
         by_name = {array.name: array for array in arrays}
         names = match_names(inputs, by_name)
         self._arrays = {input_name: by_name[name] for input_name, name in names.items()}
         if empty := [array.name for array in self._arrays.values() if 0 in array.shape]:
             message = f"The array {empty[0]!r} is empty."
             raise OctavoError("invalid_dataset", message, "Save a few hundred typical samples in it.")
-        self._count, self._readings = plan_reading(inputs, {n: a.shape for n, a in self._arrays.items()})
+        self._count, self._readings = plan_reading(inputs, {n: a.shape for n, a in self._arrays.items()}, wanted.whole)
         super().__init__(inputs, stackable(inputs, self._readings))
+        rows = [spec for spec in inputs if self._readings[spec.name].role == "rows"]
+        self.is_cut_into_rows = any(not spec.shape or spec.shape[0] is None for spec in rows)
         spare = {name: array for name, array in by_name.items() if name not in names.values()}
         self._labels = self._usable_labels(spare.pop(LABELS, None))
+        for name in wanted.pinned:
+            if (array_name := find_name(name, spare)) is not None:
+                self.pinned_arrays[name] = spare.pop(array_name).whole()
+        if wanted.preprocess is not None:
+            self.warnings.append("The option preprocess is for picture files; arrays are fed as they are.")
         if spare:
             self.warnings.append(f"These arrays match no input and are not used: {listing(spare)}.")
 

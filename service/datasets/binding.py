@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from service.errors import OctavoError, listing
-from service.tensors import TensorSpec, find_name, fits, shape_text
+from service.tensors import TensorSpec, fits, shape_text
 
 LABELS = "labels"
 Dims = tuple[int, ...]
+
+
+class UnevenArrays(OctavoError):
+    """The arrays differ in length, so their rows cannot be paired into samples."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Reading:
 
 def match_names(inputs: Sequence[TensorSpec], arrays: Collection[str]) -> dict[str, str]:
     """The array for each input."""
-    found = {spec.name: name for spec in inputs if (name := find_name(spec.name, arrays))}
+    found = {spec.name: name for spec in inputs if (name := spec.name_among(arrays))}
     candidates = [name for name in arrays if name != LABELS]
     if len(inputs) == len(candidates) == 1 and not found:
         return {inputs[0].name: candidates[0]}
@@ -30,12 +34,18 @@ def match_names(inputs: Sequence[TensorSpec], arrays: Collection[str]) -> dict[s
         message = f"The dataset has no array for {listing(missing)}. Its arrays are {listing(arrays)}."
         example = ", ".join(f"{spec.name!r}: ..." for spec in inputs)
         hint = f"Name each array after its input: np.savez(PATH, **{{{example}}}). Labels go in {LABELS!r}."
+        if len(inputs) > 1:
+            hint += " If some inputs only served training, name the results that you need in the option outputs."
         raise OctavoError("invalid_dataset", message, hint)
     return found
 
 
-def plan_reading(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> tuple[int, dict[str, Reading]]:
+def plan_reading(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims], whole: bool
+) -> tuple[int, dict[str, Reading]]:
     """The number of samples, and how to read each input's array. `shapes` is keyed by input."""
+    if whole and all(fits(shapes[spec.name], spec.shape) for spec in inputs):
+        return 1, {name: Reading("repeated", shape) for name, shape in shapes.items()}
     readings = {spec.name: _natural_reading(spec, shapes[spec.name]) for spec in inputs}
     lengths = {name: shapes[name][0] for name, reading in readings.items() if reading.role != "repeated"}
     feeds = [length for name, length in lengths.items() if readings[name].role == "feeds"]
@@ -50,7 +60,7 @@ def plan_reading(inputs: Sequence[TensorSpec], shapes: Mapping[str, Dims]) -> tu
         elif lengths[name] != 1:
             counts = listing(f"{input_name} has {length}" for input_name, length in lengths.items())
             message = f"The arrays hold different numbers of samples: {counts}."
-            raise OctavoError("invalid_dataset", message, "Give every input the same samples, in one order.")
+            raise UnevenArrays("invalid_dataset", message, "Give every input the same samples, in one order.")
     return count, readings
 
 
@@ -73,8 +83,13 @@ def _natural_reading(spec: TensorSpec, shape: Dims) -> Reading:
         return Reading("feeds", shape[1:])
     if shape and declared and _without_ones(shape[1:]) == _without_ones(declared[1:]):  # such as grey pictures
         return Reading("rows", (1, *filter(None, declared[1:])))
+    raise misfit(spec, shape)
+
+
+def misfit(spec: TensorSpec, shape: Dims) -> OctavoError:
+    declared = spec.shape
     message = f"The array for {spec.name} has shape {shape_text(shape)}, and the input takes {shape_text(declared)}."
-    raise OctavoError("invalid_dataset", message, _shape_hint(shape, declared or []))
+    return OctavoError("invalid_dataset", message, _shape_hint(shape, declared or []))
 
 
 def _without_ones(shape: Sequence[int | None]) -> list[int | None]:

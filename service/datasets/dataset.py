@@ -7,13 +7,30 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrators.arrays import Array
+from service.datasets.preprocess import Preprocess
 from service.errors import OctavoError
 from service.tensors import TensorSpec
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """What a dataset is read for."""
+
+    inputs: Sequence[TensorSpec]
+    preprocess: Preprocess | None = None
+    channels_first: bool = False
+    """The layout of pictures, where the input's shape does not tell."""
+    whole: bool = False
+    """Whether arrays that fit their inputs are one feed, and not a sample per row."""
+    pinned: Sequence[str] = ()
+    """Former inputs, for which the dataset may still hold arrays."""
+
+
+@dataclass(frozen=True)
 class Batch:
     feed: dict[str, Array]
+    first: int
+    """The index of its first sample."""
     samples: int
     size: int
     """More than `samples` where real samples were repeated to fill a model's fixed batch."""
@@ -29,6 +46,11 @@ class Dataset(ABC):
         self.stacked = frozenset(stacked)
         """The inputs whose first axis counts samples. If there are none, each sample is a whole feed."""
         self.warnings: list[str] = []
+        self.preprocess: Preprocess | None = None
+        """The steps that its pictures go through."""
+        self.is_cut_into_rows = False
+        """Whether samples were cut out of arrays along an axis that the model leaves free."""
+        self.pinned_arrays: dict[str, Array] = {}
         declared = [spec.shape[0] for spec in inputs if spec.name in self.stacked and spec.shape]
         self.fixed_batch = next(filter(None, declared), None) if self.stacked else 1
 
@@ -71,12 +93,16 @@ class Dataset(ABC):
         for name in self.stacked:
             feed[name] = np.concatenate([samples[row % len(samples)][name] for row in range(size)])
         labels = [label.ravel() for index in group if (label := self.label(index)) is not None]
-        return Batch(feed, len(samples), size, np.concatenate(labels) if len(labels) == len(group) else None)
+        return Batch(
+            feed, next(iter(group)), len(samples), size, np.concatenate(labels) if len(labels) == len(group) else None
+        )
 
 
 def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
     """Converts to the input's type, unless that would change what the numbers mean."""
-    if values.dtype.kind not in "biuf":
+    if spec.dtype == "string" and values.dtype.kind in "OSU":
+        return np.array([_as_bytes(value) for value in values.flat], object).reshape(values.shape)
+    if values.dtype.kind not in "biuf" or spec.dtype == "string":
         message = f"{sample} holds {values.dtype} values, and the input {spec.name} takes {spec.dtype}."
         raise OctavoError("invalid_dataset", message, f"Save the array as {spec.dtype}.")
     with np.errstate(all="ignore"):
@@ -89,3 +115,11 @@ def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
         message = f"{sample} has the value {odd:g}, which the {spec.dtype} input {spec.name} cannot hold."
         raise OctavoError("invalid_dataset", message, "Save the values as the model takes them, unscaled.")
     return converted
+
+
+def _as_bytes(value: str | bytes) -> bytes:
+    content = value.encode() if isinstance(value, str) else bytes(value)
+    if isinstance(value, np.bytes_) and content.startswith(b"RIFF"):
+        # NumPy drops trailing zeros from its strings, and in a WAV file those are silence.
+        return content.ljust(min(int.from_bytes(content[4:8], "little") + 8, 1 << 26), b"\0")
+    return content

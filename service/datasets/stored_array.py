@@ -6,7 +6,6 @@ import struct
 import tempfile
 import tokenize
 import zipfile
-import zlib
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -16,10 +15,11 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calibrators.arrays import Array
+from service.archives import DAMAGED
 from service.errors import OctavoError, brief
 
 _CHUNK = 1 << 24
-DAMAGED_ZIP = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
+NPY_MAGIC = b"\x93NUMPY"
 
 
 @dataclass(frozen=True)
@@ -67,12 +67,20 @@ def open_npy(path: Path, name: str, scratch: Path, start: int = 0, size: int | N
 def open_npz(path: Path, filename: str, scratch: Path) -> list[StoredArray]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return [_open_member(path, archive, member, scratch) for member in archive.infolist() if is_array(member)]
-    except DAMAGED_ZIP as error:
+            return [_open_member(path, archive, member, scratch) for member in archive.infolist() if _is_array(member)]
+    except (*DAMAGED, NotImplementedError, RuntimeError) as error:
         raise damaged(filename, error) from error
 
 
-def is_array(member: zipfile.ZipInfo) -> bool:
+def is_npz(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return bool(archive.infolist()) and all(map(_is_array, archive.infolist()))
+    except (*DAMAGED, NotImplementedError, OSError, ValueError):
+        return False
+
+
+def _is_array(member: zipfile.ZipInfo) -> bool:
     return member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/")
 
 

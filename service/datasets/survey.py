@@ -58,7 +58,7 @@ def survey(dataset: Dataset, on_sample: Callable[[], None] = lambda: None) -> Su
     for index in range(len(dataset)):
         digest = hashlib.sha256()
         for name, values in dataset.sample(index).items():
-            digest.update(values.tobytes())
+            digest.update(b"".join(values.flat) if values.dtype == object else values.tobytes())
             result.inputs[name].add(values)
         result.digests.append(digest.digest()[:16])
         on_sample()

@@ -1,10 +1,9 @@
-"""Builds a plan from an ONNX file with TensorRT-RTX, which needs no GPU."""
+"""Builds a plan from an ONNX graph with TensorRT-RTX, which needs no GPU."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from service.engines.targets import TARGETS
@@ -21,18 +20,40 @@ class Plan:
     runtime_version: str
 
 
-def build_plan(graph: Path, target: str, profile: Mapping[str, ShapeRange], workspace: int) -> Plan:
+class UnreadableGraph(OctavoError):
+    def __init__(self, faults: Sequence[tuple[str, str, str]]) -> None:
+        """Each fault is an operator, a node's name and what is wrong with it."""
+        causes = listing((f"{op} {node}: {brief(fault, 200)}" for op, node, fault in faults), 4)
+        hint = "Name earlier tensors in the option outputs, or replace those operations in the model."
+        super().__init__("unsupported_model", f"TensorRT-RTX cannot read the graph: {causes}", hint)
+        self.faults = faults
+
+
+class UnbuildableGraph(OctavoError):
+    def __init__(self, target: str, cause: str) -> None:
+        hint = "The log has TensorRT's messages. Check the shapes in the option inputs, or raise workspace."
+        super().__init__("build_failed", f"TensorRT-RTX cannot build for {target}: {brief(cause)}", hint)
+        self.cause = cause
+
+
+def parse_graph(graph: bytes) -> tuple[Any, Any, Any]:
+    """The builder, the network and the parser, which owns the network's weights."""
     trt, logger = _tensorrt()
     logger.errors.clear()
     builder = trt.Builder(logger)
     network = builder.create_network(0)
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(graph)):
-        errors = (parser.get_error(index) for index in range(parser.num_errors))
-        causes = listing((f"{e.node_operator} {e.node_name}: {brief(e.desc(), 200)}" for e in errors), 4)
-        hint = "Name earlier tensors in the option outputs, or replace those operations in the model."
-        raise OctavoError("unsupported_model", f"TensorRT-RTX cannot read the graph: {causes}", hint)
+    if not parser.parse(graph):
+        errors = [parser.get_error(index) for index in range(parser.num_errors)]
+        raise UnreadableGraph(
+            [(error.node_operator(), error.node_name(), _without_driver(error.desc())) for error in errors]
+        )
+    return builder, network, parser
 
+
+def build_plan(graph: bytes, target: str, profile: Mapping[str, ShapeRange], workspace: int) -> Plan:
+    trt, logger = _tensorrt()
+    builder, network, _parser = parse_graph(graph)
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # lets an inspector show each layer's type
@@ -48,11 +69,14 @@ def build_plan(graph: Path, target: str, profile: Mapping[str, ShapeRange], work
     ]
     plan = builder.build_serialized_network(network, config) if all(accepted) else None
     if plan is None:
-        # With no GPU, RTX adds a complaint about the driver to errors that have nothing to do with it.
-        cause = next((line for line in logger.errors if "cudaError" not in line), "it gave no reason")
-        hint = "The log has TensorRT's messages. Check the shapes in the option inputs, or raise workspace."
-        raise OctavoError("build_failed", f"TensorRT-RTX cannot build for {target}: {brief(cause)}", hint)
+        cause = next(filter(None, map(_without_driver, logger.errors)), "it gave no reason")
+        raise UnbuildableGraph(target, cause)
     return Plan(bytes(plan), "tensorrt-rtx", trt.__version__)
+
+
+def _without_driver(message: str) -> str:
+    """With no GPU, RTX adds a complaint about the driver to errors that have nothing to do with it."""
+    return " ".join(line for line in message.splitlines() if "cudaError" not in line)
 
 
 @cache

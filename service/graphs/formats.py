@@ -1,65 +1,103 @@
-"""Tells a model's format from its content, and opens it."""
+"""Tells a model's format from its content, and opens it.
 
-from pathlib import Path
+TensorFlow is imported only once a file is known not to be ONNX, since that takes seconds.
+"""
 
-import onnx
-from google.protobuf.message import DecodeError
+import re
+from collections.abc import Mapping
+from pathlib import Path, PurePosixPath
 
-from service.errors import OctavoError
+from service import archives
+from service.errors import OctavoError, listing
+from service.files import contents
+from service.graphs import onnx_files
+from service.graphs.lookalikes import refuse_lookalikes
 from service.graphs.onnx_source import OnnxSource
 from service.graphs.source import Edges, Source
 
-_ACCEPTED = "Send a frozen TensorFlow GraphDef (.pb) or an ONNX model."
-_PROTOBUF_LIMIT = 2**31
+_ACCEPTED = "Send an ONNX model, a frozen GraphDef, a Keras file, or a SavedModel as a folder, zip or tar."
+_HDF5 = b"\x89HDF"
+_MODEL_SUFFIXES = (".onnx", ".pb", ".pbtxt", ".keras", ".h5", ".hdf5")
 
 
-def open_model(path: Path, filename: str, edges: Edges) -> Source:
-    """`filename` is what the user calls the file."""
+def open_model(path: Path, filename: str, edges: Edges, scratch: Path) -> Source:
+    """`filename` is what the user calls the file. What has to be unpacked goes to `scratch`."""
     if path.is_dir():
-        raise OctavoError("invalid_model", f"{filename} is a folder.", _ACCEPTED)
-    with path.open("rb") as file:
-        _refuse_lookalikes(file.read(512), filename)
-    if path.stat().st_size >= _PROTOBUF_LIMIT:
-        hint = "Send a model whose weights total less than 2 GiB."
-        raise OctavoError("unsupported_model", f"{filename} is past protobuf's limit of 2 GiB.", hint)
+        return _open_folder(path, filename, edges, scratch)
+    head = archives.head_of(path)
+    refuse_lookalikes(head, filename)
+    if archives.is_archive(head):
+        return _open_folder(archives.unpack(path, filename, scratch, "invalid_model"), filename, edges, scratch)
+    return _open_file(path, filename, edges, scratch, None)
+
+
+def _open_folder(folder: Path, filename: str, edges: Edges, scratch: Path) -> Source:
+    files = contents(folder)
+    if saved := _named(files, "saved_model.pb", "saved_model.pbtxt"):
+        from service.graphs.tf.saved_model import open_saved_model
+
+        return open_saved_model(files[_only(_newest(saved), filename)], edges)
+    if _named(files, "config.json") and (weights := _named(files, "model.weights.h5")):
+        from service.graphs.tf.keras_file import open_keras
+
+        return open_keras(files[_only(weights, filename)].parent, filename, edges, scratch)
+    for suffix in _MODEL_SUFFIXES:
+        # A graph in text beside a binary one is most often its unfrozen twin, or a map of labels.
+        names = [n for n in files if n.lower().endswith(suffix) or len(files) == 1]
+        if names:
+            break
+    if not names:
+        hint = (
+            "A checkpoint has no graph for inference: export a SavedModel."
+            if _named(files, "checkpoint")
+            else _ACCEPTED
+        )
+        raise OctavoError("invalid_model", f"There is no model in {filename}. It holds {listing(files, 5)}.", hint)
+    name = _only(names, filename)
+    head = archives.head_of(files[name])
+    refuse_lookalikes(head, name)
+    if head.startswith(b"PK") and name.lower().endswith(".keras"):
+        return open_model(files[name], name, edges, scratch)
+    return _open_file(files[name], name, edges, scratch, files[name].parent)
+
+
+def _open_file(path: Path, filename: str, edges: Edges, scratch: Path, folder: Path | None) -> Source:
+    if archives.head_of(path).startswith(_HDF5):
+        from service.graphs.tf.keras_file import open_keras
+
+        return open_keras(path, filename, edges, scratch)
+    if path.stat().st_size >= onnx_files.PROTOBUF_LIMIT:
+        raise onnx_files.too_large(filename)
     content = path.read_bytes()
-    if (model := _parse_onnx(content)) is not None:
+    if (model := onnx_files.parse(content)) is not None:
+        del content
+        onnx_files.load_external_weights(model, filename, folder)
         return OnnxSource(model, edges)
 
-    from service.graphs.tf import graphdef, graphdef_source  # slow to import, and ONNX does without
+    from service.graphs.tf import graphdef, graphdef_source, saved_model
 
     if (graph := graphdef.parse(content)) is not None:
         return graphdef_source.GraphDefSource(graph, edges)
-    message = f"{filename} is neither a GraphDef nor an ONNX model, or it is cut short."
+    if saved_model.parse(content) is not None:
+        return saved_model.open_saved_model(path, edges, has_folder=False)
+    message = f"{filename} is not in a format that Octavo knows, or it is cut short."
     raise OctavoError("invalid_model", message, f"{_ACCEPTED} If it is one, export or copy it again.")
 
 
-def _parse_onnx(content: bytes) -> onnx.ModelProto | None:
-    try:
-        model = onnx.ModelProto.FromString(content)
-    except DecodeError:
-        return None
-    return model if model.ir_version and model.graph.output else None
+def _named(files: Mapping[str, Path], *wanted: str) -> list[str]:
+    return [name for name in files if PurePosixPath(name).name in wanted]
 
 
-def _refuse_lookalikes(head: bytes, filename: str) -> None:
-    lookalikes = [
-        (not head, "empty", "Export or copy the model again."),
-        (head.startswith(b"version https://git-lfs"), "a Git LFS pointer", "Fetch it with `git lfs pull`."),
-        (head.lstrip()[:5].lower() in (b"<!doc", b"<html"), "a web page", "Download the raw file instead."),
-        (head[4:8] == b"TFL3", "a TensorFlow Lite model", "Send the model that it was converted from."),
-        (head[:4] in (b"ftrt", b"vtrt", b"ptrt"), "a TensorRT plan", "Send the model that it was built from."),
-        (
-            head.startswith(b"\x93NUMPY") or (head.startswith(b"PK") and b".npy" in head),
-            "a NumPy file",
-            "Check that the model and the dataset are not swapped.",
-        ),
-        (
-            head[:2] in (b"\x80\x02", b"\x80\x04", b"\x80\x05") or (head[:2] == b"PK" and b"data.pkl" in head),
-            "a PyTorch or pickle file",
-            "Export it with torch.onnx.export, and send the ONNX file.",
-        ),
-    ]
-    for found, what, hint in lookalikes:
-        if found:
-            raise OctavoError("invalid_model", f"{filename} is {what}, which Octavo cannot convert.", hint)
+def _newest(names: list[str]) -> list[str]:
+    """TensorFlow Serving keeps a model's versions in numbered folders, and serves the highest."""
+    folders = {name: PurePosixPath(name).parent for name in names}
+    are_versions = len({folder.parent for folder in folders.values()}) == 1
+    if are_versions and all(re.fullmatch("[0-9]+", folder.name) for folder in folders.values()):
+        return [max(names, key=lambda name: int(folders[name].name))]
+    return names
+
+
+def _only(names: list[str], filename: str) -> str:
+    if len(names) > 1:
+        raise OctavoError("invalid_model", f"{filename} holds several models: {listing(names)}.", "Send one of them.")
+    return names[0]

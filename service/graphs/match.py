@@ -1,30 +1,35 @@
 """Proves that a converted graph still gives the original's answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from calibrators.arrays import Array, Feed
+from calibrators.detections import BoxMeter, Detections
 from calibrators.distance import Distance
 from service.errors import OctavoError, brief
+from service.graphs.parts import Runner
+from service.graphs.source import FLOAT32_DB
 
-# Reordered float32 arithmetic stays far above this, and INT8 never comes near it.
-_LEAST_SQNR_DB = 60.0
 _NEGLIGIBLE_ERROR = 1e-6
-# An ArgMax may break a near tie the other way.
+# An ArgMax may break a near tie the other way, and so may a choice among boxes.
 _MOST_UNEQUAL_INTEGERS = 1e-3
+_MOST_UNEQUAL_WITH_ROUNDING = 0.05
+_MOST_LOST_BOXES = 0.02
 
-Runner = Callable[[Feed], dict[str, Array]]
 Answers = list[dict[str, Array]]
 
 
-def original_answers(original: Runner, feeds: Sequence[Feed]) -> Answers:
-    try:
-        answers = [original(feed) for feed in feeds]
-    except Exception as error:
-        message = f"The original model fails on the dataset's samples: {brief(error)}"
-        hint = "Give samples that the model can run, with the shapes and value ranges that it expects."
-        raise OctavoError("invalid_dataset", message, hint) from error
+def original_answers(original: Runner, feeds: Sequence[Feed], names: Sequence[str]) -> Answers:
+    """`names` says how to refer to each feed."""
+    answers = []
+    for feed, name in zip(feeds, names, strict=True):
+        try:
+            answers.append(original(feed))
+        except OctavoError:
+            raise
+        except Exception as error:
+            raise cannot_run(name, error) from error
     for name in answers[0]:
         values = [answer[name] for answer in answers]
         if all(v.dtype.kind == "f" and v.size and np.isnan(v).all() for v in values):
@@ -33,37 +38,64 @@ def original_answers(original: Runner, feeds: Sequence[Feed]) -> Answers:
     return answers
 
 
-def check_match(converted: Runner, feeds: Sequence[Feed], expected: Answers) -> dict[str, Distance]:
-    distances = {name: Distance() for name in expected[0]}
-    for feed, answer in zip(feeds, expected, strict=True):
-        try:
-            result = converted(feed)
-        except Exception as error:
-            raise mismatch(f"it fails where the original runs: {brief(error)}") from error
-        for name, distance in distances.items():
-            distance.add(answer[name], result[name])
-    faults = [
-        f"{name} {fault}" for name, distance in distances.items() if (fault := _fault(distance, expected[0][name]))
-    ]
+def cannot_run(sample: str, error: Exception) -> OctavoError:
+    # TensorFlow wraps the cause in stack traces.
+    cause = brief(str(getattr(error, "message", error)).split("Original stack")[0].rpartition("Node: ")[2])
+    hint = "Give samples that the model can run, with the shapes and value ranges that it expects."
+    return OctavoError("invalid_dataset", f"The model fails on the batch that starts at {sample}: {cause}", hint)
+
+
+def check_repeatable(original: Runner, feed: Feed, answer: dict[str, Array], least_db: float) -> None:
+    if faults := compare([original(feed)], [answer], least_db)[1]:
+        message = f"The original answers differently each time, so no engine can match it: {'; '.join(faults)}."
+        hint = "Export it for inference, or name the random tensor in the option inputs and feed it or fix its value."
+        raise OctavoError("graph_mismatch", message, hint)
+
+
+def check_match(
+    converted: Runner, feeds: Sequence[Feed], expected: Answers, least_db: float, boxes: Detections | None = None
+) -> dict[str, Distance]:
+    try:
+        results = list(map(converted, feeds))
+    except Exception as error:
+        raise mismatch(f"it fails where the original runs: {brief(error)}") from error
+    distances, faults = compare(results, expected, least_db, boxes)
     if faults:
         raise mismatch("; ".join(faults))
     return distances
 
 
+def compare(
+    results: Answers, expected: Answers, least_db: float, boxes: Detections | None = None
+) -> tuple[dict[str, Distance], list[str]]:
+    """Each output's distance, and a description of each that is too far."""
+    distances = {name: Distance() for name in expected[0]}
+    for result, answer in zip(results, expected, strict=True):
+        for name, distance in distances.items():
+            distance.add(answer[name], result[name])
+    faults = {n: fault for n, d in distances.items() if (fault := _fault(d, expected[0][n], least_db))}
+    if boxes is not None and faults.keys() & set(boxes.outputs):
+        meter = BoxMeter(boxes, confident=0)
+        for result, answer in zip(results, expected, strict=True):
+            meter.add(answer, result)
+        if meter.confident_boxes and meter.drop <= _MOST_LOST_BOXES:  # the same boxes, in another order
+            faults = {name: fault for name, fault in faults.items() if name not in boxes.outputs}
+    return distances, [f"{name} {fault}" for name, fault in faults.items()]
+
+
 def mismatch(cause: str) -> OctavoError:
-    hint = (
-        "If the model has random operations, such as dropout, export it for inference. "
-        "Otherwise name earlier tensors in the option outputs to find the operation that converts wrongly."
-    )
+    hint = "Name earlier tensors in the option outputs to find the operation that converts wrongly."
     return OctavoError("graph_mismatch", f"The converted graph does not match the original: {cause}.", hint)
 
 
-def _fault(distance: Distance, example: Array) -> str | None:
+def _fault(distance: Distance, example: Array, least_db: float) -> str | None:
     if distance.fault:
         return distance.fault
     if example.dtype.kind != "f":
-        is_close = distance.unequal_share <= _MOST_UNEQUAL_INTEGERS
+        is_close = distance.unequal_share <= (
+            _MOST_UNEQUAL_INTEGERS if least_db >= FLOAT32_DB else _MOST_UNEQUAL_WITH_ROUNDING
+        )
         return None if is_close else f"differs in {distance.unequal_share:.1%} of its values"
-    if distance.sqnr_db >= _LEAST_SQNR_DB or distance.largest_error <= _NEGLIGIBLE_ERROR:
+    if distance.sqnr_db >= least_db or distance.largest_error <= _NEGLIGIBLE_ERROR:
         return None
-    return f"is off by up to {distance.largest_error:.3g} ({distance.sqnr_db:.1f} dB, under {_LEAST_SQNR_DB:.0f})"
+    return f"is off by up to {distance.largest_error:.3g} ({distance.sqnr_db:.1f} dB, under {least_db:.0f})"

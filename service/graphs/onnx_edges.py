@@ -1,7 +1,8 @@
 """The inputs and outputs of an ONNX graph."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableSequence, Sequence
 
+import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 
@@ -31,6 +32,41 @@ def set_shape(value: ValueInfoProto, shape: Shape) -> None:
             dims.dim.add().dim_param = f"{value.name}_{axis}"
         else:
             dims.dim.add().dim_value = length
+
+
+def value_for(spec: TensorSpec) -> ValueInfoProto:
+    dtype = np.dtype(object if spec.dtype == "string" else spec.dtype)
+    value = onnx.helper.make_tensor_value_info(spec.name, onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+    if spec.shape is not None:
+        set_shape(value, spec.shape)
+    return value
+
+
+def known_values(graph: GraphProto) -> dict[str, ValueInfoProto]:
+    """The tensors whose type is declared or was inferred."""
+    weights = [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+    values = (*graph.value_info, *graph.output, *graph.input, *weights)
+    return {value.name: value for value in values if value.type.tensor_type.elem_type}
+
+
+def replace_values(field: MutableSequence[ValueInfoProto], values: Iterable[ValueInfoProto]) -> None:
+    copies = GraphProto(input=values).input
+    del field[:]
+    field.extend(copies)
+
+
+def extract(
+    model: onnx.ModelProto, nodes: Sequence[NodeProto], inputs: Iterable[TensorSpec], outputs: Iterable[TensorSpec]
+) -> onnx.ModelProto:
+    """Some of a model's nodes as a model of their own, with the weights that they read."""
+    used = {name for node in nodes for name in reads(node)}
+    part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    part.graph.name = model.graph.name or "graph"
+    part.graph.node.extend(nodes)
+    part.graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in used)
+    part.graph.input.extend(map(value_for, inputs))
+    part.graph.output.extend(map(value_for, outputs))
+    return part
 
 
 def needed_nodes(graph: GraphProto, outputs: Iterable[str], given: Iterable[str] = ()) -> list[NodeProto]:

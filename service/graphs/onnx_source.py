@@ -1,80 +1,185 @@
 """An ONNX model as the user sent it."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
+import numpy as np
 import onnx
-from onnx.external_data_helper import uses_external_data
+from onnx import TensorProto, numpy_helper
 
 from calibrators.arrays import Array, Feed
-from calibrators.graph_view import defined_names, nested_graphs, reads, set_nodes
+from calibrators.graph_view import GraphView, defined_names, layer_name, nested_graphs, opset_of, reads, set_nodes
 from calibrators.qdq_rules import INTEGER_OPS
+from calibrators.retype import element_types, to_float32
 from calibrators.simulation import Simulator
-from service.errors import OctavoError, brief
-from service.graphs.onnx_edges import needed_nodes, set_shape, spec_of
-from service.graphs.source import OPSET, Edges
-from service.tensors import TensorSpec, resolve_name
+from service.errors import Blockers, OctavoError, brief, listing
+from service.graphs.onnx_edges import known_values, needed_nodes, replace_values, set_shape, spec_of
+from service.graphs.parts import Part
+from service.graphs.simplify import infer_shapes, simplify
+from service.graphs.source import (
+    FLOAT16_DB,
+    FLOAT64_NOTE,
+    OPSET,
+    ROUNDING_DB,
+    Edges,
+    Source,
+    constant_for,
+    narrowed,
+    resolve_names,
+)
+from service.tensors import TensorSpec
+
+_RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_OLDEST_RUNNABLE_OPSET = 7
 
 
-class OnnxSource:
+class OnnxSource(Source):
     format = "onnx"
 
     def __init__(self, model: onnx.ModelProto, edges: Edges) -> None:
-        _refuse_unsupported(model)
+        super().__init__()
+        if 0 < opset_of(model) < _OLDEST_RUNNABLE_OPSET:
+            model = _at_opset(model)
         self._model = model
-        _select(model.graph, edges)
-        self.inputs = [spec_of(value) for value in model.graph.input]
-        self.outputs = [value.name for value in model.graph.output]
         model.ir_version = max(model.ir_version, 4)  # before 4, weights had to be listed as inputs
-        try:
-            self._simulator = Simulator(model)
-        except Exception as error:
-            message = f"ONNX Runtime cannot load the model: {brief(error)}"
-            hint = "Export it again with standard ONNX operators, and check that onnxruntime loads it."
-            raise OctavoError("invalid_model", message, hint) from error
+        blockers = Blockers()
+        self._select(edges, blockers)
+        self._switch_off_dropout()
+        self._prune()
+        _find_blockers(model, blockers)
+        blockers.raise_if_any()
+        self._original_inputs = [spec_of(value) for value in model.graph.input]
+        self.inputs = [narrowed(spec) for spec in self._original_inputs]
+        self.outputs = [value.name for value in model.graph.output]
+        self.op_types = {node.op_type for graph in nested_graphs(model.graph) for node in graph.node}
+        self._note_number_formats()
 
     def run(self, feed: Feed) -> dict[str, Array]:
-        return self._simulator(feed)
+        simulator = self._simulator
+        widened = {s.name: feed[s.name].astype(s.dtype) for s in self._original_inputs if s.dtype == "float64"}
+        return simulator({**feed, **widened})
 
-    def to_onnx(self, inputs: Sequence[TensorSpec]) -> onnx.ModelProto:
-        model = self._model
+    def lower(self, inputs: Sequence[TensorSpec], feeds: Sequence[Feed], *, cautious: bool = False) -> list[Part]:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
         for value, spec in zip(model.graph.input, inputs, strict=True):
-            set_shape(value, spec.shape or [])
-        if opset_of(model) >= OPSET:
-            return model
+            if spec.shape is not None:
+                set_shape(value, spec.shape)
+        return [Part.of_onnx(simplify(_at_opset(model)))]
+
+    def output_spec(self, name: str) -> TensorSpec:
+        return spec_of(next(value for value in self._model.graph.output if value.name == name))
+
+    def branch_selectors(self) -> list[str]:
+        graph, selectors = self._model.graph, []
+        scalars = [s.name for s in self.inputs if s.shape in ([], [1]) and not s.dtype.startswith("float")]
+        for node in graph.node:
+            if node.op_type == "If":
+                read = {node.input[0], *(name for n in needed_nodes(graph, node.input) for name in reads(n))}
+                fed = [spec.name for spec in self.inputs if spec.name in read]
+                selectors += fed if set(fed) <= set(scalars) else []
+        return list(dict.fromkeys(selectors))
+
+    @cached_property
+    def _simulator(self) -> Simulator:
         try:
-            return onnx.version_converter.convert_version(model, OPSET)
+            return Simulator(self._model)
         except Exception as error:
-            message = f"The model cannot be raised from opset {opset_of(model)} to {OPSET}: {brief(error)}"
-            raise OctavoError("unsupported_model", message, f"Export it with opset {OPSET}.") from error
+            cause = error
+        # ONNX Runtime has no float64 kernel for many operators, Conv among them.
+        if TensorProto.DOUBLE in element_types(self._model):
+            to_float32(self._model, [TensorProto.DOUBLE])
+            self._original_inputs = self.inputs
+            self.notes.append("ONNX Runtime cannot run the original in float64, so it is compared in float32.")
+            return self._simulator
+        hint = "Export it again with standard ONNX operators, and check that onnxruntime loads it."
+        raise OctavoError("invalid_model", f"ONNX Runtime cannot load the model: {brief(cause)}", hint) from cause
+
+    def _select(self, edges: Edges, blockers: Blockers) -> None:
+        graph = self._model.graph
+        names = dict.fromkeys(sorted(defined_names(graph)))
+        declared: dict[str, onnx.ValueInfoProto] = {value.name: value for value in (*graph.output, *graph.input)}
+        fed = resolve_names(edges.inputs, names, "inputs", [value.name for value in graph.input], blockers)
+        wanted = resolve_names(edges.outputs, names, "outputs", [value.name for value in graph.output], blockers)
+        if {*fed.values(), *wanted.values()} - set(declared):
+            declared = known_values(infer_shapes(self._model).graph) | declared
+
+        def value_of(name: str) -> onnx.ValueInfoProto:
+            return declared.get(name, onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, None))
+
+        if wanted:
+            replace_values(graph.output, map(value_of, dict.fromkeys(wanted.values())))
+        view, cut = GraphView(graph), set(fed.values())
+        for node in graph.node:
+            node.output[:] = [view.fresh_name(f"{name}/replaced") if name in cut else name for name in node.output]
+        for index in reversed(range(len(graph.initializer))):
+            if graph.initializer[index].name in cut:
+                del graph.initializer[index]
+        replace_values(graph.input, map(value_of, dict.fromkeys([*(v.name for v in graph.input), *fed.values()])))
+        for given, name in fed.items():
+            if given in edges.values:
+                with blockers.catching():
+                    self._make_constant(name, constant_for(spec_of(value_of(name)), edges.values[given]), "as asked")
+
+    def _make_constant(self, name: str, value: Array, why: str) -> None:
+        self._model.graph.initializer.append(numpy_helper.from_array(value, name))
+        self.pin(name, value, why)
+
+    def _switch_off_dropout(self) -> None:
+        graph = self._model.graph
+        view, inputs = GraphView(graph), {value.name for value in graph.input}
+        for node in graph.node:
+            if node.op_type != "Dropout" or not any(node.input[2:]):
+                continue
+            switch = node.input[2]
+            if switch in inputs and not view.is_constant(switch) and switch not in self.pinned:
+                self._make_constant(switch, np.array(False), "for inference")
+            elif view.is_constant(switch) and view.constant(switch).any():
+                del node.input[2:]
+                self.notes.append(f"The dropout {layer_name(node)} was exported for training, and is switched off.")
+
+    def _prune(self) -> None:
+        graph = self._model.graph
+        set_nodes(graph, needed_nodes(graph, (value.name for value in graph.output)))
+        used = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
+        used -= {tensor.name for tensor in graph.initializer}
+        replace_values(graph.input, [value for value in graph.input if value.name in used])
+
+    def _note_number_formats(self) -> None:
+        types = element_types(self._model)
+        if TensorProto.DOUBLE in types:
+            self.notes.append(FLOAT64_NOTE)
+        if TensorProto.FLOAT16 in types:
+            self.least_sqnr_db = FLOAT16_DB
+        if "QuantizeLinear" in self.op_types:
+            self.least_sqnr_db = ROUNDING_DB
 
 
-def opset_of(model: onnx.ModelProto) -> int:
-    return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), OPSET)
+def _at_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    if not 0 < opset_of(model) < OPSET:
+        return model
+    try:
+        return onnx.version_converter.convert_version(model, OPSET)
+    except Exception as error:
+        message = f"The model cannot be raised from opset {opset_of(model)} to {OPSET}: {brief(error)}"
+        raise OctavoError("unsupported_model", message, f"Export it with opset {OPSET}.") from error
 
 
-def _select(graph: onnx.GraphProto, edges: Edges) -> None:
-    """Keeps what the chosen outputs need."""
-    if edges.outputs:
-        declared = {value.name: value for value in graph.output}
-        names = [resolve_name(name, defined_names(graph), "outputs", list(declared)) for name in edges.outputs]
-        chosen = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in dict.fromkeys(names)]
-        del graph.output[:]
-        graph.output.extend(chosen)
-    set_nodes(graph, needed_nodes(graph, (value.name for value in graph.output)))
-    used = {name for node in graph.node for name in reads(node)} | {value.name for value in graph.output}
-    used -= {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name in used]
-    del graph.input[:]
-    graph.input.extend(inputs)
-
-
-def _refuse_unsupported(model: onnx.ModelProto) -> None:
-    graphs = list(nested_graphs(model.graph))
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [attr.t for graph in graphs for node in graph.node for attr in node.attribute]
-    if any(map(uses_external_data, tensors)):
-        hint = "Save it as one file: onnx.save(onnx.load(PATH), NEW_PATH)."
-        raise OctavoError("invalid_model", "The model keeps its weights in another file.", hint)
-    quantized = {"QuantizeLinear", "DequantizeLinear", *INTEGER_OPS}
-    if any(node.op_type in quantized for graph in graphs for node in graph.node):
-        raise OctavoError("unsupported_model", "The model is already quantized.", "Send the float model.")
+def _find_blockers(model: onnx.ModelProto, blockers: Blockers) -> None:
+    functions = {(function.domain, function.name) for function in model.functions}
+    unknown, integer = defaultdict(list), []
+    for node in (node for graph in nested_graphs(model.graph) for node in graph.node):
+        is_standard = node.domain in _RUNTIME_DOMAINS[1:] or (not node.domain and onnx.defs.has(node.op_type))
+        if node.op_type in INTEGER_OPS or node.op_type.startswith(("QLinear", "DynamicQuantize", "MatMulNBits")):
+            integer.append(node.op_type)
+        elif not is_standard and (node.domain, node.op_type) not in functions:
+            unknown[f"{node.domain}.{node.op_type}".lstrip(".")].append(layer_name(node))
+    for op_type, names in unknown.items():
+        message = f"{op_type} is not a standard ONNX operator, so the original cannot be run (at {listing(names, 3)})."
+        blockers.add("unsupported_model", message, "Export without it, or leave it out with inputs and outputs.")
+    if integer:
+        message = f"The model is already quantized with {listing(dict.fromkeys(integer))}, which TensorRT lacks."
+        blockers.add("unsupported_model", message, "Send the float model, or one quantized in the Q/DQ format.")
+    if not model.graph.input:
+        blockers.add("invalid_model", "No output of the model depends on an input.", "Name one in the option inputs.")

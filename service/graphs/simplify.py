@@ -5,23 +5,47 @@ import onnx_ir
 from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
-from calibrators.graph_view import nested_graphs
+from calibrators.graph_view import GraphView, nested_graphs, rename_reads
+from calibrators.retype import element_types, to_float32, widen_float16
 from service.graphs.fold_affine import fold_affine
+from service.graphs.rounding import QDQ, spell_out_qdq
+from service.graphs.small_integers import widen_small_integers
+from service.graphs.unroll import unroll_loops
 
 # Folding a larger result, such as a tiled mask, would only bloat the file.
 _LARGEST_NEW_CONSTANT = 1 << 24
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
-    _forget_shapes(model)
-    model = _fold_constants(infer_shapes(model))
+    """The result computes in float32, and has no Q/DQ. `model` is used up."""
+    to_float32(model, [onnx.TensorProto.DOUBLE])
+    if onnx.TensorProto.FLOAT16 in element_types(model):
+        widen_float16(model)
+    model = _fold_constants(model)
+    if any(node.op_type in QDQ for node in model.graph.node):
+        spell_out_qdq(model)
+        model = _fold_constants(model)
+    while unroll_loops(model):
+        model = _fold_constants(model)
+    widen_small_integers(model)
     fold_affine(model)
-    _forget_shapes(model)
-    return _fold_constants(infer_shapes(model))
+    model = _fold_constants(model)
+    _compute_constant_outputs(model.graph)
+    return model
 
 
 def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
     return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
+def _compute_constant_outputs(graph: onnx.GraphProto) -> None:
+    """Segments are made of nodes, so every output needs one."""
+    view = GraphView(graph)
+    for tensor in [tensor for tensor in graph.initializer if tensor.name in view.outputs]:
+        output, tensor.name = tensor.name, view.fresh_name(f"{tensor.name}/value")
+        rename_reads(graph, {output: tensor.name})
+        graph.node.append(onnx.helper.make_node("Identity", [tensor.name], [output], output))
 
 
 def _forget_shapes(model: onnx.ModelProto) -> None:
@@ -34,7 +58,8 @@ def _forget_shapes(model: onnx.ModelProto) -> None:
 
 
 def _fold_constants(proto: onnx.ModelProto) -> onnx.ModelProto:
-    model = onnx_ir.from_proto(proto)
+    _forget_shapes(proto)
+    model = onnx_ir.from_proto(infer_shapes(proto))
     passes.InlinePass()(model)
     for _ in range(8):  # each round can uncover shapes that let the next fold more
         result = optimizer.fold_constants(
@@ -56,4 +81,4 @@ def _fold_constants(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _should_fold(node: onnx_ir.Node) -> bool:
-    return node.op_type not in ("QuantizeLinear", "DequantizeLinear")
+    return node.op_type not in QDQ and not node.op_type.startswith(_RANDOM)

@@ -1,33 +1,112 @@
 """What the graph stage needs from a user's model, whatever its format."""
 
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any
 
-import onnx
+import numpy as np
 
 from calibrators.arrays import Array, Feed
-from service.tensors import TensorSpec
+from service.errors import Blockers, OctavoError
+from service.graphs.parts import Part
+from service.tensors import TensorSpec, fits, resolve_name
 
 # Per-channel Q/DQ needs 13, and TensorRT 8 reads nothing past 17.
 OPSET = 17
+
+# How close a converted graph must be. Reordered float32 arithmetic stays far above the first, and INT8
+# never comes near it. In the other two the original itself rounds, and one flipped rounding spreads.
+FLOAT32_DB, FLOAT16_DB, ROUNDING_DB = 60.0, 35.0, 25.0
+FLOAT64_NOTE = "TensorRT has no float64, so the model's float64 tensors are float32."
 
 
 @dataclass(frozen=True)
 class Edges:
     """The tensors that the user named. Whatever is left empty is inferred."""
 
-    inputs: Sequence[str] = field(default_factory=list)
-    outputs: Sequence[str] = field(default_factory=list)
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Tensors to make constant."""
+    in_dataset: Collection[str] = ()
+    """The names of the dataset's arrays."""
+    small_segments: bool = False
+    """Whether stretches with no layers in them are wanted as segments of their own."""
 
 
-class Source(Protocol):
+class ShapesNeededError(Exception):
+    """The graph cannot be lowered with no feeds, since the ranks of its tensors are not known."""
+
+
+class Source(ABC):
     format: str
     inputs: list[TensorSpec]
     outputs: list[str]
 
+    def __init__(self) -> None:
+        self.pinned: dict[str, Array] = {}
+        """The former inputs that are now constants."""
+        self.notes: list[str] = []
+        """What was changed to make the model fit for inference, in the user's terms."""
+        self.aliases: dict[str, str] = {}
+        self.least_sqnr_db = FLOAT32_DB
+        self.op_types: set[str] = set()
+
+    @abstractmethod
     def run(self, feed: Feed) -> dict[str, Array]:
         """The original's own answer, from its own runtime."""
 
-    def to_onnx(self, inputs: Sequence[TensorSpec]) -> onnx.ModelProto:
-        """The same computation in ONNX, with the input shapes as they were settled."""
+    @abstractmethod
+    def lower(self, inputs: Sequence[TensorSpec], feeds: Sequence[Feed], *, cautious: bool = False) -> list[Part]:
+        """The same computation as float32 ONNX, with what has no ONNX form in parts of its own.
+
+        `inputs` have their shapes as they were settled. `cautious` is for a second attempt, after the
+        first gave wrong answers: it also leaves out whatever converts wrongly on `feeds`.
+        """
+
+    @abstractmethod
+    def output_spec(self, name: str) -> TensorSpec:
+        """As the model declares it."""
+
+    def branch_selectors(self) -> list[str]:
+        """The inputs that alone decide which branch of the graph runs."""
+        return []
+
+    def pin(self, name: str, value: Array, why: str) -> None:
+        self.pinned[name] = value
+        shown = value.tolist() if value.size <= 8 else "a constant"
+        self.notes = [note for note in self.notes if not note.startswith(f"{name} is pinned")]
+        self.notes.append(f"{name} is pinned to {shown}, {why}.")
+
+
+def narrowed(spec: TensorSpec) -> TensorSpec:
+    return spec.model_copy(update={"dtype": "float32"}) if spec.dtype == "float64" else spec
+
+
+def resolve_names(
+    names: Sequence[str], known: Collection[str], option: str, usual: Sequence[str], blockers: Blockers
+) -> dict[str, str]:
+    """Each name as the model spells it. Those that it lacks become blockers."""
+    found = {}
+    for name in names:
+        with blockers.catching():
+            found[name] = resolve_name(name, known, option, usual)
+    return found
+
+
+def constant_for(spec: TensorSpec, value: Any) -> Array:
+    """A `value` from the options as an array of the tensor's type. One number fills a fixed shape."""
+    try:
+        given = np.asarray(value, object if spec.dtype == "string" else None)
+        with np.errstate(all="ignore"):
+            array = given if spec.dtype == "string" else given.astype(spec.dtype)
+        is_exact = array.dtype.kind == "f" or np.array_equal(array, given)
+    except (ValueError, TypeError, OverflowError):
+        is_exact = False
+    if is_exact and array.ndim == 0 and spec.shape and None not in spec.shape:
+        array = np.full([length or 1 for length in spec.shape], array)
+    if not is_exact or not fits(array.shape, spec.shape):
+        message = f"The value {str(value)[:80]} does not fit the tensor {spec}."
+        raise OctavoError("invalid_options", message, "Give a number, or nested lists of the tensor's shape.")
+    return array

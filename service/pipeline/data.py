@@ -1,15 +1,15 @@
-"""Opens a job's datasets and refuses data that cannot calibrate the model."""
+"""Refuses data that cannot calibrate the model, and warns of data that may mislead."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
 
 from service.datasets.dataset import Dataset
-from service.datasets.formats import open_dataset
-from service.datasets.survey import InputSummary, Survey
-from service.errors import OctavoError
-from service.pipeline.options import Mode
+from service.datasets.survey import InputSummary, Survey, survey
+from service.errors import OctavoError, about
+from service.pipeline.options import Mode, Options
 from service.pipeline.progress import Progress
-from service.pipeline.workspace import InputFile, Request, Workspace
 from service.tensors import TensorSpec
 
 _FEW_SAMPLES = 32
@@ -18,42 +18,51 @@ _WHOLLY_DIFFERENT_SPREAD = 10
 _SUSPECT_SPREAD = 1.7
 
 
-def open_datasets(
-    request: Request, inputs: Sequence[TensorSpec], workspace: Workspace
-) -> tuple[Dataset, Dataset | None]:
-    """The calibration data, and the validation data if there is any."""
-
-    def open_one(file: InputFile) -> Dataset:
-        return open_dataset(file.path, file.filename, inputs, workspace.scratch)
-
-    dataset = open_one(request.dataset)
-    with about_validation():
-        return dataset, open_one(request.validation) if request.validation else None
-
-
-@contextmanager
-def about_validation() -> Iterator[None]:
-    """Makes errors say which of the two datasets they mean."""
-    try:
-        yield
-    except OctavoError as error:
-        error.failure.message = f"In the validation data: {error.failure.message}"
-        raise
+def check_data(
+    dataset: Dataset, validation: Dataset | None, pinned: Mapping[str, Any], options: Options, progress: Progress
+) -> Survey:
+    """The survey of the calibration data, with the shapes of the validation data added."""
+    found = survey(dataset)
+    progress.warn(*dataset.warnings, *unlike_pinned(dataset, pinned))
+    _check_signal(found, options, progress)
+    if validation is not None:
+        with about("the validation data"):
+            checked = survey(validation)
+        news = [w for w in (*validation.warnings, *unlike_pinned(validation, pinned)) if w not in dataset.warnings]
+        progress.warn(*(f"In the validation data: {warning}" for warning in news))
+        _check_validation(dataset.inputs, found, checked, options.accuracy.mode, progress)
+        for name, summary in checked.inputs.items():
+            found.inputs[name].shapes += summary.shapes
+    return found
 
 
-def check_signal(found: Survey, progress: Progress) -> None:
+def unlike_pinned(dataset: Dataset, pinned: Mapping[str, Any]) -> list[str]:
+    """A sentence for each array that asks for another value than the one built into the graph."""
+    found = []
+    for name, values in dataset.pinned_arrays.items():
+        value = np.asarray(pinned[name])
+        if values.dtype.kind in "biuf" and (
+            values.size % value.size or not np.allclose(values.reshape(-1, value.size), value.ravel())
+        ):
+            found.append(f"The dataset sets {name}, which is built into the graph as {str(pinned[name])[:80]}.")
+    return found
+
+
+def _check_signal(found: Survey, options: Options, progress: Progress) -> None:
     summaries = found.inputs.values()
-    if all(summary.low == summary.high for summary in summaries):
+    samples, distinct = len(found.digests), len(set(found.digests))
+    # A single feed of a few numbers can look constant by chance, and it calibrates nothing in FP32.
+    is_judged = options.precision != "fp32" or samples > 1
+    if is_judged and all(summary.low == summary.high for summary in summaries):
         message = f"The dataset has no signal: every value is {next(iter(summaries)).low:g}."
         raise OctavoError("invalid_dataset", message, "Calibrate on real inputs, like those seen in use.")
-    samples, distinct = len(found.digests), len(set(found.digests))
     if distinct < samples:
         progress.warn(f"{samples - distinct} of the {samples} samples are duplicates of others.")
-    if distinct < _FEW_SAMPLES:
+    if distinct < _FEW_SAMPLES and options.precision == "int8":
         progress.warn(f"Too few samples ({distinct}) for dependable ranges; a few hundred are usual.")
 
 
-def check_validation(
+def _check_validation(
     inputs: Sequence[TensorSpec], calibration: Survey, validation: Survey, mode: Mode, progress: Progress
 ) -> None:
     if shared := len(set(calibration.digests) & set(validation.digests)):

@@ -29,7 +29,11 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
 
     progress.begin("writing the manifest")
     resolved = options.model_copy(
-        update={"outputs": [spec.name for spec in graph.outputs], "max_batch_size": graph.max_batch_size}
+        update={
+            "outputs": [spec.name for spec in graph.outputs],
+            "max_batch_size": graph.max_batch_size,
+            "preprocess": graph.preprocess,
+        }
     )
     manifest = Manifest(
         name=request.name,
@@ -43,6 +47,8 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
         software=dict(sorted((graph.software | loaded_software()).items())),
         inputs=graph.inputs,
         outputs=graph.outputs,
+        pinned=graph.pinned,
+        whole_feeds=graph.wanted.whole,
         segments=graph.segments,
         engines=engines,
         verdict=Verdict(
@@ -54,7 +60,7 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
 
 
 def _build(folder: Path, segment: Segment, target: str, profile: dict[str, ShapeRange], workspace: int) -> Engine:
-    plan = build_plan(folder / segment.graph, target, profile, workspace)
+    plan = build_plan((folder / segment.graph).read_bytes(), target, profile, workspace)
     file = f"engines/{target}/{segment.name}.plan"
     (folder / file).parent.mkdir(parents=True, exist_ok=True)
     (folder / file).write_bytes(plan.content)

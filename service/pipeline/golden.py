@@ -22,6 +22,7 @@ class Golden:
         """Keeps the first feed, and later ones while there is room."""
         parts = {"input": feed, "float": reference, "simulated": simulated}
         arrays = {f"{self._feeds}/{part}/{n}": value for part, named in parts.items() for n, value in named.items()}
+        arrays = {key: np.array(v.tolist()) if v.dtype == object else v for key, v in arrays.items()}  # no pickles
         size = sum(value.nbytes for value in arrays.values())
         if self._feeds and (self._samples + samples > _MOST_SAMPLES or self._bytes + size > _MOST_BYTES):
             return

@@ -1,130 +1,172 @@
-"""Stage 1: the user's model becomes a float ONNX graph that is shown to match it."""
+"""Stage 1: the user's model becomes float segments that are shown to match it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 
 import onnx
 
+from calibrators.detections import Detections, find_detections
 from calibrators.placement import matches
-from calibrators.simulation import Simulator
-from service.datasets.dataset import Dataset
-from service.datasets.survey import Survey, survey
-from service.errors import OctavoError, brief, listing, nearest
-from service.graphs.formats import open_model
-from service.graphs.match import check_match, original_answers
-from service.graphs.onnx_edges import set_shape, spec_of
-from service.graphs.simplify import simplify
-from service.graphs.source import Edges
-from service.pipeline import data, shapes
-from service.pipeline.manifest import Segment
-from service.pipeline.options import DEFAULT_MAX_BATCH_SIZE, Options
+from service.errors import Blockers, OctavoError, listing, nearest
+from service.graphs.match import Answers, check_repeatable, original_answers
+from service.graphs.onnx_edges import set_shape
+from service.graphs.outside import summarize
+from service.graphs.parts import Part, with_seen_rank
+from service.graphs.probes import Probes
+from service.graphs.source import Source, narrowed, resolve_names
+from service.pipeline import conversion, segmenting, shapes
+from service.pipeline.batching import settle_batching
+from service.pipeline.conversion import Evidence
+from service.pipeline.data import check_data
+from service.pipeline.opening import Opened, open_job
+from service.pipeline.options import Options, OutputBudget
 from service.pipeline.progress import Progress
 from service.pipeline.report import GraphReport, OutputMatch
 from service.pipeline.software import loaded_software
 from service.pipeline.workspace import GraphResult, Request, Workspace, write_record
-from service.tensors import resolve_name
 
 _MATCH_FEEDS = 8
+_RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random", "TruncatedNormal")
 
 
 def run(request: Request, workspace: Workspace, progress: Progress) -> None:
     options = request.options
     progress.expect(5)
     progress.begin("reading the model")
-    source = open_model(request.model.path, request.model.filename, Edges(list(options.inputs), options.outputs))
-    for name in options.accuracy.outputs:
-        resolve_name(name, source.outputs, "accuracy.outputs")
-    given = shapes.options_by_input(source.inputs, options.inputs)
-    data_inputs = [shapes.with_given_shape(spec, given[spec.name]) for spec in source.inputs]
+    opened = open_job(request, workspace.scratch)
+    source, dataset = opened.source, opened.dataset
+    budgets = _budgets(source, options)
     progress.advance()
 
     progress.begin("checking the data")
-    dataset, validation = data.open_datasets(request, data_inputs, workspace)
-    found = _survey(dataset, validation, options, progress)
-    batch = _max_batch_size(dataset, options)
-    inputs, profile = [], {}
-    for spec in data_inputs:
-        seen, stacked = found.inputs[spec.name].shapes, spec.name in dataset.stacked
-        inputs.append(spec := shapes.with_seen_shape(spec, seen, stacked))
-        bounds = shapes.shape_range(spec, seen, batch if stacked else None, given[spec.name])
-        if None in (spec.shape or []):
-            profile[spec.name] = bounds
+    pinned = {
+        name: value.astype(str if value.dtype == object else value.dtype).tolist()
+        for name, value in source.pinned.items()
+    }
+    found = check_data(dataset, opened.validation, pinned, options, progress)
+    batching = settle_batching(dataset, found, options.max_batch_size, progress)
+    given, seen = shapes.options_by_input(source, options.inputs), {n: s.shapes for n, s in found.inputs.items()}
+    exported = [shapes.with_seen_shape(s, seen[s.name], s.name in batching.inputs) for s in dataset.inputs]
+    freed = batching.inputs if batching.freed_from else frozenset()
+    inputs = [s.with_shape([None, *(s.shape or [])[1:]]) if s.name in freed else s for s in exported]
+    bounds = {
+        s.name: shapes.shape_range(
+            s, seen[s.name], batching.largest if s.name in batching.inputs else None, given[s.name]
+        )
+        for s in inputs
+    }
     progress.advance()
 
     progress.begin("running the original")
-    feeds = [batch.feed for batch in islice(dataset.batches(range(len(dataset)), 2), _MATCH_FEEDS)]
-    expected = original_answers(source.run, feeds)
+    evidence = _evidence(opened, budgets)
+    progress.warn(*source.notes)
     progress.advance()
 
-    progress.begin("converting and folding")
-    model = simplify(source.to_onnx(inputs))
-    _check_exclusions(model, options)
+    progress.begin("converting and matching the original")
+    parts, distances = conversion.convert(source, exported, evidence)
+    if freed:
+        parts = conversion.with_free_batch(source, inputs, batching, evidence)
+    else:
+        parts, inputs = conversion.without_shape_branches(source, parts, inputs, bounds, evidence)
     progress.advance()
 
-    progress.begin("matching the original")
-    distances = check_match(_load(model), feeds, expected)
-    for value in model.graph.output:
-        declared, rank = spec_of(value).shape, expected[0][value.name].ndim
-        set_shape(value, declared if declared is not None and len(declared) == rank else [None] * rank)
-    outputs = [spec_of(value) for value in model.graph.output]
-    segment = Segment(
-        name="model",
-        runtime="tensorrt",
-        inputs=inputs,
-        outputs=outputs,
-        graph="model.onnx",
-        float_graph="model.float.onnx",
-        cache="model.cache",
-    )
-    onnx.save(model, workspace.version / "model.float.onnx")
+    progress.begin("finding what TensorRT can run")
+    probes = Probes(evidence.feeds, bounds)
+    parts = segmenting.into_segments(parts, probes, options)
+    segmenting.check_worthwhile(parts, options.minimum_segment_size)
+    _check_exclusions(parts, options)
+    _declare_outputs(parts, evidence.answers)
+    if len(parts) > 1:
+        distances = evidence.check(parts)
+    segments = segmenting.describe(parts, options)
+    segmenting.save(parts, segments, workspace.version)
+    profiles = {s.name: probes.profile(s.inputs) for s in segments if s.runtime == "tensorrt"}
+    _warn_of_split(parts, probes, progress)
+
+    made = {spec.name: narrowed(spec) for spec in (*inputs, *(spec for part in parts for spec in part.outputs))}
     matched = [OutputMatch(name=n, sqnr_db=d.sqnr_db, largest_error=d.largest_error) for n, d in distances.items()]
+    data_inputs = [s.with_shape([None, *s.shape[1:]]) if s.name in freed and s.shape else s for s in dataset.inputs]
+    is_judged_elsewhere = opened.validation or options.accuracy.mode == "off"
     result = GraphResult(
         source_format=source.format,
-        data_inputs=data_inputs,
+        wanted=replace(opened.wanted, inputs=data_inputs),
+        preprocess=dataset.preprocess or (opened.validation and opened.validation.preprocess) or options.preprocess,
         inputs=inputs,
-        outputs=outputs,
-        segments=[segment],
-        profiles={segment.name: profile},
-        max_batch_size=batch,
-        held_out=[] if validation or options.accuracy.mode == "off" else found.held_out(),
-        report=GraphReport(feeds=len(feeds), outputs=matched),
+        outputs=[made[name] for name in source.outputs],
+        pinned=pinned,
+        selected=opened.selected,
+        segments=segments,
+        profiles=profiles,
+        max_batch_size=batching.largest,
+        exported_batch=batching.freed_from,
+        budgets=budgets,
+        detections=evidence.boxes,
+        held_out=[] if is_judged_elsewhere else found.held_out(),
+        report=GraphReport(feeds=len(evidence.feeds), outputs=matched),
         software=loaded_software(),
         warnings=progress.status.warnings,
     )
     write_record(workspace.graph_result_file, result)
 
 
-def _survey(dataset: Dataset, validation: Dataset | None, options: Options, progress: Progress) -> Survey:
-    found = survey(dataset)
-    progress.warn(*dataset.warnings)
-    data.check_signal(found, progress)
-    if validation is not None:
-        with data.about_validation():
-            checked = survey(validation)
-        data.check_validation(dataset.inputs, found, checked, options.accuracy.mode, progress)
-        for name, summary in checked.inputs.items():
-            found.inputs[name].shapes += summary.shapes
+def _budgets(source: Source, options: Options) -> dict[str, OutputBudget]:
+    blockers, given = Blockers(), options.accuracy.outputs
+    known = [*source.outputs, *(alias for alias, name in source.aliases.items() if name in source.outputs)]
+    names = resolve_names(list(given), known, "accuracy.outputs", source.outputs, blockers)
+    blockers.raise_if_any()
+    own = {source.aliases.get(name, name): given[key] for key, name in names.items()}
+    return {name: own.get(name, OutputBudget()) for name in source.outputs}
+
+
+def _evidence(opened: Opened, budgets: dict[str, OutputBudget]) -> Evidence:
+    source, dataset = opened.source, opened.dataset
+    batches = list(islice(dataset.batches(range(len(dataset)), 2), _MATCH_FEEDS))
+    feeds = [batch.feed for batch in batches]
+    answers = original_answers(source.run, feeds, [dataset.describe(batch.first) for batch in batches])
+    if any(op.startswith(_RANDOM_OPS) for op in source.op_types):
+        check_repeatable(source.run, feeds[0], answers[0], source.least_sqnr_db)
+    return Evidence(list(feeds), answers, source.least_sqnr_db, _detections(source, budgets, answers))
+
+
+def _detections(source: Source, budgets: dict[str, OutputBudget], answers: Answers) -> Detections | None:
+    named = [name for name, budget in budgets.items() if budget.kind == "detections"]
+    if not named and not any("NonMaxSuppression" in op for op in source.op_types):
+        return None
+    found = find_detections(answers, [name for name, own in budgets.items() if own.kind in (None, "detections")])
+    if strangers := [name for name in named if found is None or name not in found.outputs]:
+        message = f"accuracy.outputs calls {listing(strangers)} detections, and no boxes with scores were found there."
+        hint = "Detections are boxes [..., 4] beside scores in 0..1, or rows of four corners, a score and a class."
+        raise OctavoError("invalid_options", message, hint)
     return found
 
 
-def _max_batch_size(dataset: Dataset, options: Options) -> int:
-    fixed = dataset.fixed_batch
-    if fixed and (options.max_batch_size or fixed) > fixed:
-        message = f"max_batch_size is {options.max_batch_size}, and the model's batch is fixed at {fixed}."
-        raise OctavoError("invalid_options", message, "Leave it out, or export the model with a free batch axis.")
-    return fixed or options.max_batch_size or DEFAULT_MAX_BATCH_SIZE
-
-
-def _check_exclusions(model: onnx.ModelProto, options: Options) -> None:
+def _check_exclusions(parts: Sequence[Part], options: Options) -> None:
+    nodes = [node for part in parts if isinstance(part.graph, onnx.ModelProto) for node in part.graph.graph.node]
+    blockers = Blockers()
     for pattern in options.calibration.exclude:
-        if not any(matches(node, pattern) for node in model.graph.node):
-            likely = nearest(pattern.strip("*"), (node.name for node in model.graph.node))
+        if not any(matches(node, pattern) for node in nodes):
+            likely = nearest(pattern.strip("*"), (node.name for node in nodes))
             hint = f"Did you mean {listing(likely)}?" if likely else "Use a layer's name, or a pattern with *."
-            raise OctavoError("invalid_options", f"calibration.exclude: {pattern!r} matches no layer.", hint)
+            blockers.add("invalid_options", f"calibration.exclude: {pattern!r} matches no layer.", hint)
+    blockers.raise_if_any()
 
 
-def _load(model: onnx.ModelProto) -> Simulator:
-    try:
-        return Simulator(model)
-    except Exception as error:
-        hint = "Name earlier tensors in the option outputs, or replace the operation that is named."
-        raise OctavoError("unsupported_model", f"The graph has no ONNX form: {brief(error)}", hint) from error
+def _declare_outputs(parts: Sequence[Part], answers: Answers) -> None:
+    """Gives each output the rank that it really has, and no length that it was seen to lack."""
+    for part in parts:
+        part.outputs = [with_seen_rank(spec, answers) for spec in part.outputs]
+        if isinstance(part.graph, onnx.ModelProto):
+            for value, spec in zip(part.graph.graph.output, part.outputs, strict=True):
+                if spec.shape is not None:
+                    set_shape(value, spec.shape)
+
+
+def _warn_of_split(parts: Sequence[Part], probes: Probes, progress: Progress) -> None:
+    if len(parts) > 1:
+        causes = summarize(cause for part in parts for cause in part.outside)
+        progress.warn(f"The model is split into {len(parts)} segments, to be run in order. Outside TensorRT: {causes}.")
+    fed = {spec.name for part in parts if part.runtime == "tensorrt" for spec in part.inputs}
+    for name, most in probes.open_ended.items():
+        if name in fed:
+            progress.warn(f"A length of {name} depends on the data, and its engine takes at most {most}.")

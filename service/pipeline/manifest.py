@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from service.files import FileInfo
+from service.graphs.outside import Outside, Runtime
 from service.tensors import ShapeRange, TensorSpec
 
 MANIFEST = "manifest.json"
@@ -19,12 +20,13 @@ class Origin(BaseModel):
 
 class Segment(BaseModel):
     name: str
-    runtime: Literal["tensorrt", "onnxruntime", "tensorflow"]
+    runtime: Runtime
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     graph: str
     float_graph: str | None = None
     cache: str | None = None
+    outside: list[Outside] = Field([], description="The operations that keep this segment out of TensorRT.")
 
 
 class Engine(BaseModel):
@@ -57,6 +59,8 @@ class Manifest(BaseModel):
     software: dict[str, str]
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    pinned: dict[str, Any] = Field({}, description="Former inputs, with the values that are built into the graphs.")
+    whole_feeds: bool = Field(False, description="True if a free first axis of the inputs does not count samples.")
     segments: list[Segment]
     engines: list[Engine]
     verdict: Verdict

@@ -1,79 +1,51 @@
 """A job's options, read as people type them."""
 
 import json
-import re
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
+from service.datasets.preprocess import Preprocess
 from service.engines.targets import TARGETS
 from service.errors import OctavoError, listing, nearest
+from service.option_types import AnyCase, Bytes, Count, Names, Number, Section, listed, lower
 
 DEFAULT_MAX_BATCH_SIZE = 8
 
 
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-def _byte_count(value: object) -> object:
-    if not isinstance(value, str):
-        return _not_a_flag(value)
-    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", value.strip().lower())):
-        raise ValueError("it should be a size such as 1GiB, 500MB or a number of bytes")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
-
-
 def _known_target(value: object) -> object:
-    if not isinstance(value, str) or _lower(value) not in TARGETS:
+    if not isinstance(value, str) or lower(value) not in TARGETS:
         raise ValueError(f"it should be one of {listing(TARGETS)}")
-    return _lower(value)
+    return lower(value)
 
 
-AnyCase = BeforeValidator(_lower)
-Names = Annotated[list[str], BeforeValidator(_listed)]
-Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, lt=2**31)]
-Drop = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0, le=1)]
-Decibels = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+def _named_inputs(value: object) -> object:
+    names = listed(value)
+    return {name: {} for name in names} if isinstance(names, list) and all(isinstance(n, str) for n in names) else value
+
+
+def _named_preset(value: object) -> object:
+    return {"preset": value} if isinstance(value, str) else value
+
+
+Drop = Annotated[Number, Field(ge=0, le=1)]
 FreeLength = Annotated[Count | None, BeforeValidator(lambda length: None if length == -1 else length)]
+Target = Annotated[str, BeforeValidator(_known_target)]
+Precision = Literal["int8", "int8-weights", "fp16", "fp32"]
 Mode = Literal["enforce", "report", "off"]
-Kind = Literal["classes", "segmentation", "tensor"]
+Kind = Literal["classes", "segmentation", "detections", "tensor"]
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _any_case_and_nulls(cls, data: object) -> object:
-        if not isinstance(data, dict):
-            return data
-        lowered = {_lower(key): value for key, value in data.items()}
-        if len(lowered) < len(data):
-            raise ValueError("a key is given twice, in different letter case")
-        return {key: value for key, value in lowered.items() if value is not None or key not in cls.model_fields}
-
-
-class InputOptions(_Section):
+class InputOptions(Section):
     shape: list[FreeLength] | None = Field(None, description="The input's shape, with null for a free length.")
     min: list[Count] | None = Field(None, description="The smallest shape that the engine accepts.")
     opt: list[Count] | None = Field(None, description="The shape that the engine is tuned for.")
     max: list[Count] | None = Field(None, description="The largest shape that the engine accepts.")
+    value: JsonValue = Field(None, description="Makes the tensor a constant, so that it is no longer an input.")
 
 
-class CalibrationOptions(_Section):
+class CalibrationOptions(Section):
     method: Annotated[Literal["entropy"], AnyCase] = "entropy"
     calibrator: Annotated[Literal["octavo"], AnyCase] = "octavo"
     batch_size: Count = Field(8, description="Samples per calibration batch. It does not change the ranges.")
@@ -81,31 +53,35 @@ class CalibrationOptions(_Section):
     exclude: Names = Field([], description="Names, scopes or shell-style patterns of layers that stay float.")
 
 
-class OutputBudget(_Section):
+class OutputBudget(Section):
     kind: Annotated[Kind, AnyCase] | None = None
     max_drop: Drop | None = None
-    min_sqnr_db: Decibels | None = None
+    min_sqnr_db: Number | None = None
 
 
-class AccuracyOptions(_Section):
+class AccuracyOptions(Section):
     mode: Annotated[Mode, AnyCase] = "report"
     max_drop: Drop = 0.01
-    min_sqnr_db: Decibels = 20
+    min_sqnr_db: Number = 20
     outputs: dict[str, OutputBudget] = {}
 
 
-class Options(_Section):
-    precision: Annotated[Literal["int8"], AnyCase] = "int8"
-    float_precision: Annotated[Literal["fp32"], AnyCase] = "fp32"
-    inputs: dict[str, InputOptions] = {}
+class Options(Section):
+    precision: Annotated[Precision, AnyCase] = "int8"
+    float_precision: Annotated[Literal["fp32", "fp16"], AnyCase] = "fp32"
+    inputs: Annotated[dict[str, InputOptions], BeforeValidator(_named_inputs)] = {}
     outputs: Names = []
     max_batch_size: Count | None = None
-    workspace: Annotated[int, BeforeValidator(_byte_count), Field(ge=1, lt=2**50)] = 1 << 30
+    workspace: Bytes = 1 << 30
+    minimum_segment_size: Count = 3
+    preprocess: Annotated[Preprocess | None, BeforeValidator(_named_preset)] = None
     calibration: CalibrationOptions = CalibrationOptions()
     accuracy: AccuracyOptions = AccuracyOptions()
-    targets: Annotated[
-        list[Annotated[str, BeforeValidator(_known_target)]], BeforeValidator(_listed), Field(min_length=1)
-    ] = ["rtx"]
+    targets: Annotated[list[Target], BeforeValidator(listed), Field(min_length=1)] = ["rtx"]
+
+    @property
+    def uses_fp16(self) -> bool:
+        return self.precision == "fp16" or (self.precision != "fp32" and self.float_precision == "fp16")
 
 
 def parse_options(text: str | bytes) -> Options:
@@ -152,7 +128,7 @@ def _suggest(*path: str) -> str:
         return f"Did you mean {likely[0]}?"
     nested = {
         key: f"{parent}.{key}"
-        for parent in ("calibration", "accuracy")
+        for parent in ("preprocess", "calibration", "accuracy")
         for key in (_subsection(Options, parent) or Options).model_fields
     }
     if likely := nearest(path[-1], nested, 1):

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from service.pipeline.options import Kind, Mode
+from service.pipeline.options import Kind, Mode, Precision
 
 REPORT = "report.json"
 
@@ -28,11 +28,13 @@ class FloatLayer(BaseModel):
 
 
 class CalibrationReport(BaseModel):
-    method: str
+    precision: Precision
+    method: str | None = Field(description="How ranges were chosen. Null if the precision has none.")
     samples: int
     int8_share: float
     int8_layers: int
-    float_layers: list[FloatLayer]
+    float_layers: list[FloatLayer] = Field(description="In an INT8 engine, the layers that stay float.")
+    fp32_layers: list[FloatLayer] = Field(description="Where FP16 was asked for, the operations that stay FP32.")
 
 
 class OutputAccuracy(BaseModel):
@@ -42,8 +44,8 @@ class OutputAccuracy(BaseModel):
     kind: Kind
     passed: bool
     summary: str
-    sqnr_db: float
-    largest_error: float
+    sqnr_db: float | None = Field(None, description="Null for detections, whose order may differ.")
+    largest_error: float | None = None
     min_sqnr_db: float | None = None
     drop: float | None = None
     max_drop: float | None = None

@@ -1,37 +1,44 @@
 """Settles the shapes that an engine accepts, from the model, the options and the data."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from service.errors import OctavoError
+from service.errors import OctavoError, listing
+from service.graphs.source import Source
 from service.pipeline.options import InputOptions
-from service.tensors import Shape, ShapeRange, TensorSpec, fits, resolve_name, shape_text
+from service.tensors import Shape, ShapeRange, TensorSpec, fits, shape_text
 
 SeenShapes = Counter[tuple[int, ...]]
 
 
-def options_by_input(inputs: Sequence[TensorSpec], options: Mapping[str, InputOptions]) -> dict[str, InputOptions]:
-    names = [spec.name for spec in inputs]
-    given = {resolve_name(name, names, "inputs"): value for name, value in options.items()}
-    return {name: given.get(name, InputOptions()) for name in names}
+def options_by_input(source: Source, options: Mapping[str, InputOptions]) -> dict[str, InputOptions]:
+    named = {spec.name: spec.name_among(options) for spec in source.inputs}
+    if idle := [name for name, given in options.items() if given.value is None and name not in named.values()]:
+        message = f"inputs names {listing(idle)}, and no output depends on that."
+        raise OctavoError("invalid_options", message, f"The inputs that are needed are {listing(named)}.")
+    return {name: options[key] if key else InputOptions() for name, key in named.items()}
 
 
 def with_given_shape(spec: TensorSpec, options: InputOptions) -> TensorSpec:
     if options.shape is None:
-        return spec
+        stated = options.min or options.opt or options.max
+        return spec.with_shape([None] * len(stated)) if stated and spec.shape is None else spec
     if not fits(options.shape, spec.shape):
         message = f"The shape {shape_text(options.shape)} does not fit the input {spec}."
         raise OctavoError("invalid_options", message, "Keep the model's rank and its fixed lengths.")
     declared = spec.shape or options.shape
-    return spec.model_copy(update={"shape": [a or b for a, b in zip(declared, options.shape, strict=True)]})
+    return spec.with_shape([a or b for a, b in zip(declared, options.shape, strict=True)])
 
 
 def with_seen_shape(spec: TensorSpec, seen: SeenShapes, stacked: bool) -> TensorSpec:
     """An input that declares no shape takes it from the data."""
     if spec.shape is not None:
         return spec
+    if len(ranks := {len(shape) for shape in seen}) > 1:
+        message = f"The feeds for {spec.name} differ in their number of axes: {listing(sorted(ranks))}."
+        raise OctavoError("invalid_dataset", message, "Save every feed with the same axes.")
     shape: Shape = [lengths[0] if len(set(lengths)) == 1 else None for lengths in zip(*seen, strict=True)]
-    return spec.model_copy(update={"shape": [None, *shape[1:]] if stacked else shape})
+    return spec.with_shape([None, *shape[1:]] if stacked else shape)
 
 
 def shape_range(spec: TensorSpec, seen: SeenShapes, batch: int | None, options: InputOptions) -> ShapeRange:

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 
+from calibrators.detections import Detections
+from service.datasets.dataset import Wanted
+from service.datasets.preprocess import Preprocess
 from service.pipeline.manifest import Segment
-from service.pipeline.options import Options
+from service.pipeline.options import Options, OutputBudget
 from service.pipeline.report import GraphReport
 from service.tensors import ShapeRange, TensorSpec
 
@@ -32,14 +35,22 @@ class Request(BaseModel):
 
 class GraphResult(BaseModel):
     source_format: str
-    data_inputs: list[TensorSpec]
-    """The inputs as they were known when the dataset was bound, so that it is bound the same way again."""
+    wanted: Wanted
+    """What the dataset was bound to, so that it is bound the same way again."""
+    preprocess: Preprocess | None
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    pinned: dict[str, JsonValue]
+    selected: dict[str, JsonValue]
+    """Those of `pinned` whose value came from the data."""
     segments: list[Segment]
     profiles: dict[str, dict[str, ShapeRange]]
     """By segment, then by input."""
     max_batch_size: int
+    exported_batch: int | None
+    """The only batch that the original takes, if the engine's was freed."""
+    budgets: dict[str, OutputBudget]
+    detections: Detections | None
     held_out: list[int]
     report: GraphReport
     software: dict[str, str]

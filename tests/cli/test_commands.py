@@ -1,8 +1,14 @@
 import json
 import socket
 
+import numpy as np
+import onnx
 import pytest
 
+from calibrators.simulation import Simulator
+from service.pipeline.options import parse_options
+from tests.support import models
+from tests.support.files import encoded, folder_of
 from tests.support.server import octavo
 
 
@@ -74,3 +80,40 @@ def test_a_server_that_is_not_there(tmp_path):
 @pytest.mark.parametrize("arguments", [["convert"], ["convert", "absent.pb", "absent.npz", "--out", "x"], ["frob"]])
 def test_wrong_usage_exits_with_2(arguments):
     assert octavo(*arguments).returncode == 2
+
+
+def test_folders_and_external_weights_reach_the_server_and_run_gives_the_answers(tmp_path, server):
+    (tmp_path / "export").mkdir()
+    onnx.save(models.classifier(), tmp_path / "export/m.onnx", save_as_external_data=True, size_threshold=0)
+    pixels = np.uint8(models.pictures(20).transpose(0, 2, 3, 1) * 30 + 128)
+    folder = folder_of(tmp_path, {f"{at:02}.png": encoded(picture) for at, picture in enumerate(pixels)})
+    options = '{"precision": "FP32", "preprocess": "unit"}'
+    sent = octavo(
+        "submit", "folders", tmp_path / "export/m.onnx", folder, "--options", options, "--wait", url=server.url
+    )
+    assert sent.returncode == 0, sent.stderr
+    assert octavo("pull", "folders", "--out", tmp_path / "version", url=server.url).returncode == 0
+
+    ran = octavo("run", tmp_path / "version", folder, "--out", tmp_path / "out.npz")
+    assert (ran.returncode, "simulated on CPU" in ran.stdout) == (0, True)
+    expected = Simulator(models.classifier())({"x": pixels.transpose(0, 3, 1, 2) / np.float32(255)})
+    assert np.allclose(np.load(tmp_path / "out.npz")["probabilities"], expected["probabilities"], atol=1e-6)
+
+    (tmp_path / "version/model.onnx").write_bytes(b"changed")
+    assert "invalid_version" in octavo("run", tmp_path / "version", folder, "--out", tmp_path / "out.npz").stderr
+
+
+def test_inspect(tmp_path):
+    text = "(float[N,4] x) => (float[K] y) { m = MatMul(x, w) r = Relu(m) t = Tanh(r) y = Unique(t) }"
+    onnx.save(models.graph(text, w=(4, 4)), tmp_path / "m.onnx")
+    found = json.loads(octavo("inspect", tmp_path / "m.onnx", "--json").stdout)
+    assert found["inputs"] == [{"name": "x", "dtype": "float32", "shape": [None, 4]}]
+    assert [(segment["name"], segment["runtime"]) for segment in found["segments"]] == [
+        ("model", "tensorrt"),
+        ("post", "onnxruntime"),
+    ]
+    assert (found["blockers"], parse_options(json.dumps(found["suggested_options"])).outputs) == ([], ["y"])
+
+    onnx.save(models.graph(text.replace("Relu", "my.Own").replace("Tanh", "my.Other"), w=(4, 4)), tmp_path / "m.onnx")
+    blocked = octavo("inspect", tmp_path / "m.onnx")
+    assert (blocked.returncode, blocked.stdout.count("fix:"), blocked.stderr) == (1, 2, "")

@@ -3,6 +3,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from service.datasets.dataset import Wanted
 from service.datasets.formats import open_dataset
 from service.datasets.survey import survey
 from service.tensors import TensorSpec
@@ -19,7 +20,7 @@ def spec(name, *shape, dtype="float32"):
 def opened(tmp_path, inputs, save=np.savez, **arrays):
     with (tmp_path / "data").open("wb") as file:
         save(file, **arrays)
-    return open_dataset(tmp_path / "data", "data.npz", inputs, tmp_path)
+    return open_dataset(tmp_path / "data", "data.npz", Wanted(inputs), tmp_path)
 
 
 def all_batches(dataset, size=4):
@@ -40,7 +41,7 @@ def test_every_sample_is_read_once_and_by_value(tmp_path, save, stored):
 def test_a_file_is_never_loaded_whole(tmp_path, save):
     save(tmp_path / "big.npz", x=np.ones((200, 250_000), np.float32))
     tracemalloc.start()
-    survey(open_dataset(tmp_path / "big.npz", "big.npz", [spec("x", None, 250_000)], tmp_path))
+    survey(open_dataset(tmp_path / "big.npz", "big.npz", Wanted([spec("x", None, 250_000)]), tmp_path))
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 100e6
@@ -122,7 +123,7 @@ def test_a_damaged_file_is_refused(tmp_path, save, damage):
     with path.open("wb") as file:
         save(file, VALUES)
     path.write_bytes(damage(path.read_bytes()))
-    assert "damaged" in refusal(open_dataset, path, "data", [spec("x", None, 3, 4)], tmp_path).message
+    assert "damaged" in refusal(open_dataset, path, "data", Wanted([spec("x", None, 3, 4)]), tmp_path).message
 
 
 def test_the_held_out_quarter_depends_on_content_alone(tmp_path):

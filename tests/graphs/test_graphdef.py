@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.support import tf_graphs
+from tests.support import models, tf_graphs
 from tests.support.jobs import convert, refusal, sqnr
 from tests.support.models import noise, op_types
 
@@ -67,11 +67,15 @@ def test_variables_that_were_never_frozen_are_named(tmp_path):
     assert "kernel" in failure.message
 
 
-def test_a_conversion_that_changes_the_answers_fails_the_job(tmp_path, messy, monkeypatch):
+def test_a_conversion_that_changes_the_answers_is_worked_around_or_fails_the_job(tmp_path, messy, monkeypatch):
     monkeypatch.setattr("service.graphs.fold_affine._scaled_weight", lambda layer, weight, scale: weight)
-    failure = refusal(convert, tmp_path, messy, DATA)
-    assert failure.code == "graph_mismatch"
-    assert "embedding:0" in failure.message
+    version = convert(tmp_path, messy, DATA, precision="fp32", minimum_segment_size=1)
+    assert "tensorflow" in version.runtimes
+    assert all(output["sqnr_db"] > 100 for output in version.report["accuracy"]["outputs"])
+
+    scaled = models.graph("(float[N,4] x) => (float[N,4] y) { m = MatMul(x, w) y = Mul(m, s) }", w=(4, 4), s=noise(4))
+    failure = refusal(convert, tmp_path, scaled, {"x": noise(8, 4)})
+    assert (failure.code, "y is off" in failure.message) == ("graph_mismatch", True)
 
 
 def test_a_model_that_answers_nan_is_refused(tmp_path):

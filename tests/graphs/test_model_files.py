@@ -19,7 +19,7 @@ def npz_bytes():
     ("content", "cause"),
     [
         (b"", "empty"),
-        (b"just some words", "neither"),
+        (b"just some words", "not in a format"),
         (classifier().SerializeToString()[:900], "cut short"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (b"\n<!DOCTYPE html><html>", "web page"),

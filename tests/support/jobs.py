@@ -11,6 +11,7 @@ import pytest
 
 from calibrators.distance import Distance
 from calibrators.simulation import Simulator
+from service.cli.run import run_version
 from service.errors import STAGES, OctavoError
 from service.pipeline.options import parse_options
 from service.pipeline.progress import Progress
@@ -41,7 +42,27 @@ class Version:
         return onnx.load(self.folder / name)
 
     def run(self, feed, name="model.onnx"):
-        return Simulator(self.folder / name)(feed)
+        return Simulator(self.folder / name, round_float16=True)(feed)
+
+    @property
+    def runtimes(self):
+        return [segment["runtime"] for segment in self.manifest["segments"]]
+
+    def answers(self, data):
+        """What `octavo run` writes."""
+        scratch = Path(tempfile.mkdtemp(dir=self.folder.parent))
+        run_version(self.folder, as_path(data, scratch / "data"), scratch / "out.npz")
+        return dict(np.load(scratch / "out.npz"))
+
+
+def as_path(value, path):
+    if isinstance(value, dict):
+        np.savez(path.with_suffix(".npz"), **value)
+        return path.with_suffix(".npz")
+    if isinstance(value, Path):
+        return value
+    path.write_bytes(value if isinstance(value, bytes) else value.SerializeToString())
+    return path
 
 
 def convert(tmp_path, model, data, validation=None, **options):
@@ -49,12 +70,7 @@ def convert(tmp_path, model, data, validation=None, **options):
     root = Path(tempfile.mkdtemp(dir=tmp_path))
 
     def as_file(value, name):
-        if isinstance(value, dict):
-            np.savez(root / f"{name}.npz", **value)
-            value = root / f"{name}.npz"
-        elif not isinstance(value, Path):
-            (root / name).write_bytes(value if isinstance(value, bytes) else value.SerializeToString())
-            value = root / name
+        value = as_path(value, root / name)
         return InputFile(path=value, filename=value.name, sha256="0" * 64)
 
     request = Request(

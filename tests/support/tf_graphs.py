@@ -9,11 +9,15 @@ from tests.support.models import noise
 
 
 @contextmanager
-def building():
+def building(control_flow_v2=False):
     """Yields a GraphDef that is filled in when the block ends."""
     graph_def = tf.GraphDef()
-    with tf.Graph().as_default() as graph:
-        yield graph_def
+    (tf.enable_control_flow_v2 if control_flow_v2 else tf.disable_control_flow_v2)()
+    try:
+        with tf.Graph().as_default() as graph:
+            yield graph_def
+    finally:
+        tf.enable_control_flow_v2()
     graph_def.CopyFrom(graph.as_graph_def())
 
 

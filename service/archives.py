@@ -1,0 +1,105 @@
+"""Unpacks zip, tar and gzip files."""
+
+import gzip
+import lzma
+import shutil
+import stat
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from service.errors import Code, OctavoError, brief
+from service.files import CHUNK
+
+DAMAGED = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
+_COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_ENCRYPTED = 1
+_UTF8_NAMES = 1 << 11
+
+
+def head_of(path: Path, size: int = 512) -> bytes:
+    with path.open("rb") as file:
+        return file.read(size)
+
+
+def gzip_head(path: Path) -> bytes:
+    """The first bytes of what a gzip file holds; none for any other file."""
+    try:
+        with gzip.open(path) as file:
+            return file.read(512)
+    except DAMAGED:
+        return b""
+
+
+def is_archive(head: bytes) -> bool:
+    return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_COMPRESSED)) or head[257:262] == b"ustar"
+
+
+def unpack(path: Path, filename: str, scratch: Path, code: Code) -> Path:
+    """A new folder with the archive's files. `filename` and `code` are for errors."""
+    unpacker = _Unpacker(Path(tempfile.mkdtemp(dir=scratch)), filename, code)
+    try:
+        if head_of(path, 2) == b"PK":
+            unpacker.from_zip(path)
+        elif head_of(path, 2) == b"\x1f\x8b" and not tarfile.is_tarfile(path):
+            with gzip.open(path) as packed:
+                unpacker.write(filename.removesuffix(".gz") or "content", packed)
+        else:
+            unpacker.from_tar(path)
+    except (*DAMAGED, NotImplementedError) as error:
+        message = f"{filename} is damaged, or cannot be unpacked: {brief(error, 200)}."
+        raise OctavoError(code, message, "Pack or copy it again, as a plain zip or tar file.") from error
+    return unpacker.folder
+
+
+class _Unpacker:
+    def __init__(self, folder: Path, filename: str, code: Code) -> None:
+        self.folder, self._filename, self._code = folder, filename, code
+
+    def from_zip(self, path: Path) -> None:
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                name = _zip_name(member)
+                if stat.S_ISLNK(member.external_attr >> 16):
+                    raise self._refusal(name, "is a link", "Pack the files themselves: zip without -y.")
+                if member.flag_bits & _ENCRYPTED:
+                    raise self._refusal(name, "needs a password", "Pack it without one.")
+                if not name.endswith("/"):
+                    with archive.open(member) as packed:
+                        self.write(name, packed)
+
+    def from_tar(self, path: Path) -> None:
+        with tarfile.open(path) as archive:
+            for member in archive:
+                if member.isfile() and (packed := archive.extractfile(member)):
+                    self.write(member.name, packed)
+                elif not member.isdir():
+                    hint = "Pack the files themselves: tar --dereference --hard-dereference."
+                    raise self._refusal(member.name, "is a link or a device", hint)
+
+    def write(self, name: str, content: IO[bytes] | gzip.GzipFile) -> None:
+        inner = PurePosixPath(name)
+        if inner.is_absolute() or ".." in inner.parts:
+            raise self._refusal(name, "lies outside the archive", "Pack it from inside its folder.")
+        try:
+            (self.folder / inner).parent.mkdir(parents=True, exist_ok=True)
+            with (self.folder / inner).open("wb") as file:
+                shutil.copyfileobj(content, file, CHUNK)
+        except (FileExistsError, NotADirectoryError, IsADirectoryError) as error:
+            raise self._refusal(name, "is both a file and a folder", "Pack it again.") from error
+
+    def _refusal(self, name: str, fault: str, hint: str) -> OctavoError:
+        return OctavoError(self._code, f"In {self._filename}, {name[:200]!r} {fault}.", hint)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    name = member.filename.replace("\\", "/")  # as PowerShell writes them
+    if member.flag_bits & _UTF8_NAMES:
+        return name
+    try:
+        return name.encode("cp437").decode()  # macOS writes UTF-8 without saying so
+    except UnicodeError:
+        return name

@@ -1,0 +1,71 @@
+"""`octavo run`: a version's answers for a dataset, as an .npz file."""
+
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+from numpy.lib import format as npy
+
+from calibrators.arrays import Array
+from service.cli.display import libraries_silenced, printable, tell
+from service.errors import OctavoError
+from service.pipeline.replay import open_for, read_version, replay
+
+
+def run_version(folder: Path, dataset_path: Path, out: Path) -> None:
+    manifest, warnings = read_version(folder), list[str]()
+    is_taken = out.resolve() in (dataset_path.resolve(), *((folder / name).resolve() for name in manifest.files))
+    if out.is_dir() or is_taken:
+        raise OctavoError("invalid_destination", f"{out} is a folder, or a file that is needed.", "Name a new .npz.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".octavo-partial-", dir=out.parent) as scratch:
+        spools = {spec.name: _Spool(Path(scratch, str(at))) for at, spec in enumerate(manifest.outputs)}
+        with libraries_silenced():
+            dataset = open_for(manifest, dataset_path, Path(scratch))
+            for outputs in replay(folder, manifest, dataset, warnings.append):
+                for name, values in outputs.items():
+                    spools[name].add(values)
+        with zipfile.ZipFile(Path(scratch, "out"), "w") as archive:
+            for name, spool in spools.items():
+                if not spool.is_joinable:
+                    warnings.append(f"The feeds of {name} differ in shape, so they are saved as {name}/0 and so on.")
+                spool.write(archive, name)
+        Path(scratch, "out").replace(out)
+    for warning in dataset.warnings + warnings:
+        tell(f"warning: {warning}")
+    print(printable(f"Wrote {', '.join(spools)} for {len(dataset)} samples to {out}, simulated on CPU."))
+
+
+class _Spool:
+    """One output's batches, kept on disk since they may not fit in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._batches: list[tuple[tuple[int, ...], np.dtype[np.generic]]] = []
+
+    def add(self, values: Array) -> None:
+        values = np.array(values.tolist()) if values.dtype == object else values
+        self._batches.append((values.shape, values.dtype))
+        with self._path.open("ab") as file:
+            file.write(values.tobytes())
+
+    @property
+    def is_joinable(self) -> bool:
+        return len({(shape[1:], dtype) for shape, dtype in self._batches}) == 1
+
+    def write(self, archive: zipfile.ZipFile, name: str) -> None:
+        with self._path.open("rb") as content:
+            if not self.is_joinable:
+                for at, (shape, dtype) in enumerate(self._batches):
+                    with archive.open(f"{name}/{at}.npy", "w", force_zip64=True) as member:
+                        npy.write_array(member, np.fromfile(content, dtype, int(np.prod(shape))).reshape(shape))
+                return
+            shape, dtype = self._batches[0]
+            if len(self._batches) > 1:
+                shape = (sum(lengths[0] if lengths else 1 for lengths, _ in self._batches), *shape[1:])
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+                npy.write_array_header_1_0(member, header)
+                shutil.copyfileobj(content, member)

@@ -1,0 +1,112 @@
+"""Reads pictures and labels from TFRecord files of tf.train.Example, without TensorFlow."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import google_crc32c
+import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+from PIL import Image
+
+from service.datasets import pixels
+from service.datasets.item import Item
+from service.datasets.stored_array import damaged
+from service.errors import OctavoError, listing
+
+_HEADER = struct.Struct("<QI")
+_LABEL_KEYS = ("image/class/label", "label", "labels", "image/label", "class", "target")
+_NOT_THE_PICTURE = ("mask", "segmentation", "label", "depth")
+
+
+def is_tfrecord(head: bytes) -> bool:
+    return len(head) >= _HEADER.size and _HEADER.unpack_from(head)[1] == _checksum(head[:8])
+
+
+def records(path: Path, filename: str) -> Iterator[Item]:
+    size, number = path.stat().st_size, 0
+    with path.open("rb") as file:
+        while header := file.read(_HEADER.size):
+            name, offset = f"record {number} of {filename}", file.tell()
+            if not is_tfrecord(header) or offset + (length := _HEADER.unpack(header)[0]) + 4 > size:
+                raise damaged(filename, f"record {number} is cut short")
+            record = file.read(length)
+            if file.read(4) != struct.pack("<I", _checksum(record)):
+                raise damaged(filename, f"record {number} fails its checksum")
+            yield Item(name, partial(_picture, path, offset, length, name), _label(_features(record, name)))
+            number += 1
+
+
+def _checksum(content: bytes) -> int:
+    crc: int = google_crc32c.value(content)
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _label(features: Mapping[str, list[Any]]) -> int | None:
+    values = (features.get(key, []) for key in _LABEL_KEYS)
+    return next((found[0] for found in values if len(found) == 1 and isinstance(found[0], int)), None)
+
+
+def _picture(path: Path, offset: int, length: int, name: str) -> bytes:
+    with path.open("rb") as file:
+        file.seek(offset)
+        features = _features(file.read(length), name)
+    blobs = {key: values[0] for key, values in sorted(features.items()) if values and isinstance(values[0], bytes)}
+    for key in sorted(blobs, key=lambda key: (any(word in key for word in _NOT_THE_PICTURE), -len(blobs[key]))):
+        try:
+            pixels.open_picture(blobs[key])
+            return blobs[key]
+        except pixels.UNREADABLE:
+            if encoded := _from_raw_pixels(blobs[key], features):
+                return encoded
+    hint = "Store each picture as JPEG or PNG bytes, or as uint8 pixels beside its height and width."
+    raise OctavoError("invalid_dataset", f"There is no picture in {name}. Its features are {listing(features)}.", hint)
+
+
+def _from_raw_pixels(content: bytes, features: Mapping[str, list[Any]]) -> bytes | None:
+    sides = [values[0] for side in ("height", "width") for k, values in features.items() if k.endswith(side) and values]
+    if len(sides) != 2 or not all(isinstance(side, int) and side > 0 for side in sides):
+        return None
+    if len(content) / math.prod(sides) not in (1, 3, 4):
+        return None
+    array, encoded = np.frombuffer(content, np.uint8).reshape(*sides, -1), io.BytesIO()
+    Image.fromarray(array[..., 0] if array.shape[2] == 1 else array).save(encoded, "TIFF")
+    return encoded.getvalue()
+
+
+def _features(record: bytes, name: str) -> dict[str, list[Any]]:
+    try:
+        entries = _example_type().FromString(record).features.entries
+    except DecodeError as error:
+        hint = "Write each record with tf.train.Example(...).SerializeToString()."
+        raise OctavoError("invalid_dataset", f"The {name} is not a tf.train.Example.", hint) from error
+    return {e.key.decode(errors="replace").lower(): [*e.value.blobs.value, *e.value.integers.value] for e in entries}
+
+
+@cache
+def _example_type() -> Any:
+    """As much of the message as is read here, by its field numbers."""
+    field = descriptor_pb2.FieldDescriptorProto
+    messages: dict[str, list[tuple[str, int, Any, bool]]] = {
+        "Blobs": [("value", 1, field.TYPE_BYTES, True)],
+        "Integers": [("value", 1, field.TYPE_INT64, True)],
+        "Feature": [("blobs", 1, "Blobs", False), ("integers", 3, "Integers", False)],
+        "Entry": [("key", 1, field.TYPE_BYTES, False), ("value", 2, "Feature", False)],
+        "Features": [("entries", 1, "Entry", True)],
+        "Example": [("features", 1, "Features", False)],
+    }
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    for name, fields in messages.items():
+        message = file.message_type.add(name=name)
+        for field_name, number, kind, repeated in fields:
+            typed = {"type": field.TYPE_MESSAGE, "type_name": f".{kind}"} if isinstance(kind, str) else {"type": kind}
+            label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            message.field.add(name=field_name, number=number, label=label, **typed)
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

@@ -1,0 +1,72 @@
+"""Reads an ONNX model, and the weights that it keeps in other files."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto
+
+from calibrators.graph_view import nested_graphs
+from service.errors import OctavoError, listing
+
+PROTOBUF_LIMIT = 2**31
+
+
+def parse(content: bytes) -> onnx.ModelProto | None:
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        return None
+    return model if model.ir_version and model.graph.output else None
+
+
+def too_large(filename: str) -> OctavoError:
+    hint = "Send a model whose weights total less than 2 GiB, or convert it in parts."
+    return OctavoError("unsupported_model", f"{filename} is past protobuf's limit of 2 GiB.", hint)
+
+
+def external_files(model: onnx.ModelProto) -> list[str]:
+    return list(dict.fromkeys(_entries(tensor).get("location", "") for tensor in _external_tensors(model)))
+
+
+def load_external_weights(model: onnx.ModelProto, filename: str, folder: Path | None) -> None:
+    """`folder` is where the user's other files are, if any were sent. Nothing outside it is read."""
+    paths = {name: beside(folder, name) for name in external_files(model)}
+    if missing := [repr(name) for name, path in paths.items() if path is None]:
+        message = f"{filename} keeps its weights in {listing(missing, 3)}, which did not come with it."
+        raise OctavoError("invalid_model", message, "Send the model and those files as one folder, zip or tar.")
+    if sum(path.stat().st_size for path in paths.values() if path) >= PROTOBUF_LIMIT:
+        raise too_large(filename)
+    for tensor in _external_tensors(model):
+        entries = _entries(tensor)
+        offset, length = entries.get("offset", "0"), entries.get("length", "")
+        path = paths[entries.get("location", "")]
+        if not (path and offset.isdecimal() and (length or "0").isdecimal()) or (
+            int(offset) + int(length or 0) > path.stat().st_size
+        ):
+            message = f"The weights {tensor.name} lie past the end of {entries.get('location')!r}."
+            raise OctavoError("invalid_model", message, "Export or copy the model again, with all of its files.")
+        with path.open("rb") as file:
+            file.seek(int(offset))
+            tensor.raw_data = file.read(int(length or -1))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+
+def beside(folder: Path | None, location: str) -> Path | None:
+    if folder is None or "\0" in location or Path(location).is_absolute() or ".." in Path(location).parts:
+        return None
+    return folder / location if (folder / location).is_file() else None
+
+
+def _entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    graphs = list(nested_graphs(model.graph))
+    nodes = [node for holder in (*graphs, *model.functions) for node in holder.node]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    tensors += [tensor for node in nodes for attr in node.attribute for tensor in (attr.t, *attr.tensors)]
+    return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)

@@ -1,0 +1,116 @@
+"""Spells out a model's own quantization as plain float arithmetic, which every runtime computes alike.
+
+`calibrators.trained` finds these patterns again when an INT8 engine takes over their ranges.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from calibrators.arrays import Array
+from calibrators.graph_view import GraphView, attribute, layer_name, nested_graphs, set_nodes
+from service.errors import OctavoError
+from service.graphs.onnx_edges import known_values
+
+QDQ = ("QuantizeLinear", "DequantizeLinear")
+# An operator's name, and then its constant operands.
+Step = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that one of TensorFlow's FakeQuant operations rounds to."""
+
+    low: np.float32
+    high: np.float32
+    step: np.float32
+    inverse_step: np.float32
+
+    @classmethod
+    def nudged(cls, least: float, most: float, bits: int, narrow: bool) -> "Grid":
+        """The range moves a little, so that zero is on the grid."""
+        first, last, span = np.float32(narrow), np.float32(2**bits - 1), np.float32(most) - np.float32(least)
+        step = span / (last - first)
+        zero = np.floor(np.clip(first - np.float32(least) / step, first, last) + np.float32(0.5))
+        return cls((first - zero) * step, (last - zero) * step, step, (last - first) / span)
+
+
+def spell_out_grids(model: onnx.ModelProto, grids: Mapping[str, Grid]) -> None:
+    """Each named node is a Clip to its grid's range, and gets the rounding, step for step as TensorFlow's."""
+    for graph in nested_graphs(model.graph):
+        view, nodes = GraphView(graph), []
+        for node in graph.node:
+            if (grid := grids.get(node.name)) is None:
+                nodes.append(node)
+                continue
+            offset = np.float32(0.5) - np.floor(np.float32(0.5) - grid.low * grid.inverse_step)
+            steps: list[Step] = [("Clip", float(grid.low), float(grid.high)), ("Sub", float(grid.low))]
+            steps += [("Mul", float(grid.inverse_step)), ("Add", float(offset)), ("Floor",), ("Mul", float(grid.step))]
+            nodes += _series(view, node.input[0], steps, node.output[0])
+        set_nodes(graph, nodes)
+
+
+def spell_out_qdq(model: onnx.ModelProto) -> None:
+    """Replaces each QuantizeLinear and DequantizeLinear whose scale is a constant."""
+    typed = known_values(onnx.shape_inference.infer_shapes(model).graph)
+    view, nodes = GraphView(model.graph), []
+    for node in model.graph.node:
+        if node.op_type not in QDQ or not all(view.is_constant(name) for name in node.input[1:] if name):
+            nodes.append(node)
+            continue
+        rank = len(typed[node.input[0]].type.tensor_type.shape.dim) if node.input[0] in typed else 0
+        scale, zero, bounds = _parameters(view, node, rank)
+        quantize = view.made_by(node.input[0], "QuantizeLinear")
+        if node.op_type == "QuantizeLinear":
+            steps: list[Step] = [("Div", scale), ("Round",), ("Add", zero), ("Clip", bounds.min, bounds.max)]
+            nodes += _series(view, node.input[0], steps, unrounded := view.fresh_name(f"{node.output[0]}/float"))
+            nodes.append(helper.make_node("Cast", [unrounded], node.output, to=_integer_type(view, node)))
+        elif quantize is not None and scale.size == 1 and _same_parameters(view, quantize, node):
+            bounds = _parameters(view, quantize, rank)[2]
+            low, high = ((np.float32(bound) - zero) * scale for bound in (bounds.min, bounds.max))
+            steps = [("Clip", low, high), ("Div", scale), ("Round",), ("Mul", scale)]
+            nodes += _series(view, quantize.input[0], steps, node.output[0])
+        else:
+            floats = view.fresh_name(f"{node.input[0]}/float")
+            nodes.append(helper.make_node("Cast", node.input[:1], [floats], to=TensorProto.FLOAT))
+            nodes += _series(view, floats, [("Sub", zero), ("Mul", scale)], node.output[0])
+    set_nodes(model.graph, nodes)
+
+
+def _integer_type(view: GraphView, node: NodeProto) -> int:
+    if any(node.input[2:]):
+        return helper.np_dtype_to_tensor_dtype(view.constant(node.input[2]).dtype)
+    return int(attribute(node, "output_dtype") or TensorProto.UINT8)
+
+
+def _parameters(view: GraphView, node: NodeProto, rank: int) -> tuple[Array, Array, "np.iinfo[np.integer]"]:
+    """The scale and the zero point, shaped to broadcast, and the range of the integers."""
+    dtype = helper.tensor_dtype_to_np_dtype(_integer_type(view, node))
+    scale = view.constant(node.input[1]).astype(np.float32)
+    if dtype.kind not in "iu" or attribute(node, "block_size") or (scale.size > 1 and not rank):
+        message = f"{layer_name(node)} is quantized to {dtype.name} or by blocks, which Octavo cannot take over."
+        raise OctavoError("unsupported_model", message, "Send the float model.")
+    zero = view.constant(node.input[2]).astype(np.float32) if any(node.input[2:]) else np.zeros_like(scale)
+    shape = [-1] + [1] * (rank - 1 - attribute(node, "axis", 1) % rank) if scale.size > 1 else []
+    return scale.reshape(shape), zero.reshape(shape), np.iinfo(dtype)
+
+
+def _same_parameters(view: GraphView, first: NodeProto, second: NodeProto) -> bool:
+    if not all(view.is_constant(name) for name in first.input[1:] if name):
+        return False
+    ours, theirs = ([view.constant(name).ravel().tolist() for name in n.input[1:] if name] for n in (first, second))
+    return ours == theirs
+
+
+def _series(view: GraphView, source: str, steps: list[Step], result: str) -> list[NodeProto]:
+    nodes = []
+    for number, (op_type, *operands) in enumerate(steps, 1):
+        made = result if number == len(steps) else view.fresh_name(f"{result}/{op_type.lower()}")
+        constants = [view.add_constant(f"{made}/operand", np.asarray(value, np.float32)) for value in operands]
+        nodes.append(helper.make_node(op_type, [source, *constants], [made], made))
+        source = made
+    return nodes

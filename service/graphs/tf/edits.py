@@ -1,0 +1,76 @@
+"""Small changes to the nodes of a GraphDef."""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+
+import tensorflow as tf
+
+from calibrators.arrays import Array
+from service.graphs.tf.graphdef import GraphDef, NodeDef, by_name, control_inputs, node_name, tensor_name
+from service.tensors import TensorSpec
+
+# A placeholder has one output, so the one that stands for `split:1` is named `split/fed_as_1`.
+_STAND_IN = re.compile(r"(.*)/fed_as_([0-9]+):0")
+
+
+def become(node: NodeDef, op: str, inputs: Sequence[str], keep: Collection[str] = ("T",)) -> None:
+    """Changes a node's operation, and drops the attributes that are not in `keep`."""
+    node.op, node.input[:] = op, list(inputs)
+    for key in set(node.attr) - set(keep):
+        del node.attr[key]
+
+
+def become_identity(node: NodeDef, source: str) -> None:
+    become(node, "Identity", [source, *control_inputs(node)])
+
+
+def become_constant(node: NodeDef, value: Array) -> None:
+    tensor = tf.make_tensor_proto(value)
+    become(node, "Const", [], keep=())
+    node.attr["dtype"].type = tensor.dtype
+    node.attr["value"].tensor.CopyFrom(tensor)
+
+
+def become_placeholder(node: NodeDef, spec: TensorSpec) -> None:
+    become(node, "Placeholder", [], keep=())
+    node.attr["dtype"].type = tf.as_dtype(spec.dtype).as_datatype_enum
+    node.attr["shape"].shape.CopyFrom(tf.TensorShape(spec.shape).as_proto())
+
+
+def rewire(graph: GraphDef, tensors: Mapping[str, str]) -> None:
+    for node in graph.node:
+        node.input[:] = [tensors.get(tensor_name(reference), reference) for reference in node.input]
+
+
+def rename_node(graph: GraphDef, old: str, new: str) -> None:
+    for node in graph.node:
+        node.name = new if node.name == old else node.name
+        node.input[:] = [r.replace(old, new, 1) if node_name(r) == old else r for r in node.input]
+
+
+def detach(graph: GraphDef, tensor: str, also_read: Collection[str]) -> NodeDef:
+    """The node, there already or new, that can be replaced to change this tensor and no other.
+
+    `also_read` names tensors that are needed though no node reads them.
+    """
+    nodes, name = by_name(graph), node_name(tensor)
+    read = {tensor_name(r) for node in graph.node for r in node.input if not r.startswith("^")} | set(also_read)
+    stand_in = f"{name}/fed_as_{tensor.partition(':')[2]}"
+    if stand_in in nodes:
+        return nodes[stand_in]
+    if tensor.endswith(":0") and name not in nodes:
+        return graph.node.add(name=name)
+    if tensor.endswith(":0") and not any(node_name(other) == name for other in read - {tensor}):
+        return nodes[name]
+    rewire(graph, {tensor: stand_in})
+    return graph.node.add(name=stand_in)
+
+
+def public_name(tensor: str) -> str:
+    return f"{match[1]}:{match[2]}" if (match := _STAND_IN.fullmatch(tensor)) else tensor
+
+
+def inner_names(graph: GraphDef) -> dict[str, str]:
+    """For each tensor that was detached onto a new node, that node's output."""
+    tensors = (f"{node.name}:0" for node in graph.node)
+    return {public_name(tensor): tensor for tensor in tensors if public_name(tensor) != tensor}

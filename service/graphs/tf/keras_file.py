@@ -1,0 +1,87 @@
+"""Freezes a Keras model from a .keras or .h5 file."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+from service.errors import Blockers, OctavoError, brief
+from service.graphs.source import Edges
+from service.graphs.tf.graphdef_source import GraphDefSource
+from service.graphs.tf.signature import name_edges
+
+_EXPORT = "Export it where it was trained, with model.export(PATH), and send that SavedModel."
+# These hold code, or name a function or a path to load.
+_UNSAFE_LAYERS = ("Lambda", "TFOpLambda", "SlicingOpLambda", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer")
+
+
+def open_keras(path: Path, filename: str, edges: Edges, scratch: Path) -> GraphDefSource:
+    """`path` is an HDF5 file, or the folder that a .keras file unpacks to."""
+    _refuse_code(_config(path, filename))
+    if path.is_file():  # Keras tells formats by their suffix
+        (link := Path(tempfile.mkdtemp(dir=scratch), "model.h5")).symlink_to(path.resolve())
+        path = link
+    try:
+        model = keras.saving.load_model(path, compile=False, safe_mode=True)
+        names = [tensor.name for tensor in model.inputs]
+        specs = [
+            tf.TensorSpec(tensor.shape, tensor.dtype, name=f"input_{at}") for at, tensor in enumerate(model.inputs)
+        ]
+        structure = model.input if isinstance(model, keras.Function) else model.inputs[0]
+
+        def infer(*tensors: Any) -> Any:
+            return keras.tree.flatten(model(keras.tree.pack_sequence_as(structure, tensors), training=False))
+
+        traced = tf.function(infer, autograph=False).get_concrete_function(*specs)
+        frozen = convert_variables_to_constants_v2(traced, lower_control_flow=False)
+    except Exception as error:
+        raise OctavoError("invalid_model", f"Keras cannot load {filename}: {brief(error, 300)}", _EXPORT) from error
+    graph = frozen.graph.as_graph_def()
+    inputs = {name: f"{spec.name}:0" for name, spec in zip(names, specs, strict=True)}
+    outputs = dict(zip(_output_names(model), (tensor.name for tensor in frozen.outputs), strict=True))
+    return GraphDefSource(graph, edges, "keras", name_edges(graph, inputs, outputs)[0])
+
+
+def _output_names(model: Any) -> list[str]:
+    if isinstance(model, keras.Function) and isinstance(model.output, dict) and len(model.output) == len(model.outputs):
+        return sorted(model.output)
+    names = [model.layers[-1].name] if isinstance(model, keras.Sequential) else list(model.output_names)
+    is_one_each = len(set(names)) == len(names) == len(model.outputs)
+    return names if is_one_each else [f"output_{index}" for index in range(len(model.outputs))]
+
+
+def _config(path: Path, filename: str) -> Any:
+    try:
+        if path.is_dir():
+            return json.loads((path / "config.json").read_bytes())
+        with h5py.File(path) as file:
+            config = file.attrs.get("model_config")
+        if config is not None:
+            return json.loads(config)
+    except (OSError, ValueError, RecursionError) as error:
+        raise OctavoError("invalid_model", f"{filename} is damaged: {brief(error, 200)}.", "Save it again.") from error
+    message = f"{filename} holds only weights, and not the model that they belong to."
+    raise OctavoError("invalid_model", message, "Save it with model.save(PATH), and not save_weights.")
+
+
+def _refuse_code(config: Any) -> None:
+    blockers = Blockers()
+    for layer in _objects(config):
+        if layer.get("class_name") in _UNSAFE_LAYERS:
+            name = layer["config"].get("name") if isinstance(layer.get("config"), dict) else None
+            message = f"The layer {name} is a {layer['class_name']}, which would run code from the file."
+            blockers.add("unsupported_model", message, _EXPORT)
+    blockers.raise_if_any()
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _objects(inner)

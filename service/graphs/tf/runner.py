@@ -1,0 +1,46 @@
+"""Runs a GraphDef with TensorFlow."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from calibrators.arrays import Array, Feed
+from service.errors import Blockers, OctavoError, brief
+from service.graphs.tf.blockers import find_blockers
+from service.graphs.tf.edits import inner_names
+from service.graphs.tf.graphdef import GraphDef
+from service.tensors import TensorSpec
+
+
+def load(graph: GraphDef) -> tf.Graph:
+    with tf.Graph().as_default() as loaded:
+        try:
+            tf.import_graph_def(graph, name="")
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            hint = "Export the graph again, with only TensorFlow's built-in operations."
+            raise OctavoError("invalid_model", f"TensorFlow cannot load the graph: {brief(error)}", hint) from error
+    return loaded
+
+
+def spec_of(tensor: tf.Tensor) -> TensorSpec:
+    shape = None if tensor.shape.rank is None else tensor.shape.as_list()
+    return TensorSpec(name=tensor.name, dtype=tensor.dtype.base_dtype.name, shape=shape)
+
+
+class GraphDefRunner:
+    def __init__(self, graph: GraphDef, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        inner = inner_names(graph)
+        self._inputs, self._outputs = ({name: inner.get(name, name) for name in side} for side in (inputs, outputs))
+        self._session = tf.compat.v1.Session(graph=load(graph))
+
+    @classmethod
+    def of_bytes(cls, content: bytes, inputs: Sequence[str], outputs: Sequence[str]) -> "GraphDefRunner":
+        graph, blockers = GraphDef.FromString(content), Blockers()
+        find_blockers(graph, blockers)  # the file may be from a version folder that somebody else made
+        blockers.raise_if_any()
+        return cls(graph, inputs, outputs)
+
+    def __call__(self, feed: Feed) -> dict[str, Array]:
+        values = self._session.run(self._outputs, {inner: feed[name] for name, inner in self._inputs.items()})
+        return {name: np.asarray(value, object if isinstance(value, bytes) else None) for name, value in values.items()}

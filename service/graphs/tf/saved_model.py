@@ -1,0 +1,95 @@
+"""Freezes a SavedModel of TensorFlow 1 or 2.
+
+It is read as a plain graph with a checkpoint. That needs none of the Python objects that it was saved
+from, many of which newer releases of TensorFlow cannot rebuild.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_from_session_graph
+
+from service.errors import Blockers, OctavoError, brief, listing
+from service.graphs.source import Edges
+from service.graphs.tf import cleanup
+from service.graphs.tf.blockers import VARIABLES, find_blockers
+from service.graphs.tf.graphdef import GraphDef, by_name, node_name, parse_message, pruned
+from service.graphs.tf.graphdef_source import GraphDefSource
+from service.graphs.tf.runner import load
+from service.graphs.tf.signature import name_edges
+from service.tensors import find_name
+
+_RESTORING = (*VARIABLES, "RestoreV2", "RestoreSlice", "Restore")
+
+
+def parse(content: bytes) -> SavedModel | None:
+    model = parse_message(content, SavedModel)
+    return model if model is not None and model.meta_graphs and model.meta_graphs[0].graph_def.node else None
+
+
+def open_saved_model(file: Path, edges: Edges, *, has_folder: bool = True) -> GraphDefSource:
+    if (model := parse(file.read_bytes())) is None:
+        raise OctavoError("invalid_model", "saved_model.pb is damaged or cut short.", "Export or copy it again.")
+    meta = next((m for m in model.meta_graphs if "serve" in m.meta_info_def.tags), model.meta_graphs[0])
+    graph = meta.graph_def
+    cleanup.unpin(graph)
+    key, signature = _signature(meta, edges)
+    inputs, outputs = ({k: side[k].name for k in sorted(side) if side[k].name} for side in signature)
+    tensors = dict.fromkeys(f"{node.name}:0" for node in graph.node)
+    named = [find_name(name, tensors) or name for name in edges.outputs if node_name(name) in by_name(graph)]
+    needed = [*outputs.values(), *named]
+    if any(node.op in VARIABLES for node in pruned(graph, needed).node):
+        checkpoint = file.parent / "variables" / "variables"
+        if not (has_folder and checkpoint.with_suffix(".index").is_file()):
+            message = "The SavedModel's variables folder, which holds its weights, did not come with it."
+            raise OctavoError("invalid_model", message, "Send the whole folder, or a zip or tar of it.")
+        graph = _frozen(graph, meta.saver_def, checkpoint, needed)
+    results, aliases = name_edges(graph, inputs, outputs)
+    source = GraphDefSource(graph, edges, "saved_model", results, aliases)
+    if key and key != "serving_default":
+        source.notes.append(f"The signature {key} is used.")
+    return source
+
+
+def _signature(meta: Any, edges: Edges) -> tuple[str, tuple[Any, Any]]:
+    """The default one, unless the option outputs names those of another."""
+    signatures = {key: meta.signature_def[key] for key in sorted(meta.signature_def) if not key.startswith("__")}
+    keys = sorted(signatures, key=lambda key: key != "serving_default")
+    fitting = [key for key in keys if all(find_name(name, signatures[key].outputs) for name in edges.outputs)]
+    if key := next(iter(fitting or keys), ""):
+        return key, (signatures[key].inputs, signatures[key].outputs)
+    if edges.outputs:
+        return "", ({}, {})
+    hint = "Save it with one: tf.saved_model.save(model, PATH, signatures=...), or model.export(PATH) in Keras."
+    raise OctavoError("invalid_model", "The SavedModel has no signature that says what it computes.", hint)
+
+
+def _frozen(graph: GraphDef, saver: Any, checkpoint: Path, outputs: list[str]) -> GraphDef:
+    blockers = Blockers()
+    find_blockers(pruned(graph, [saver.restore_op_name]), blockers, allowed=_RESTORING)
+    if blockers.found:
+        find_blockers(pruned(graph, outputs), blockers, allowed=VARIABLES)
+    blockers.raise_if_any()
+    needed = pruned(graph, outputs)
+    loaded = load(pruned(graph, [saver.restore_op_name, saver.filename_tensor_name, *outputs]))
+    variables = [node for node in needed.node if node.op in VARIABLES]
+    with loaded.as_default(), tf.compat.v1.Session() as session:
+        names = {op.name for op in loaded.get_operations()}
+        for node in variables:
+            # Freezing reads each variable through a node of this name.
+            if node.op == "VarHandleOp" and (reader := f"{node.name}/Read/ReadVariableOp") not in names:
+                handle = loaded.get_tensor_by_name(f"{node.name}:0")
+                tf.raw_ops.ReadVariableOp(resource=handle, dtype=node.attr["dtype"].type, name=reader)
+        try:
+            session.run(node_name(saver.restore_op_name), {saver.filename_tensor_name: str(checkpoint)})
+            frozen: GraphDef = convert_variables_to_constants_from_session_graph(
+                session, needed, list(dict.fromkeys(map(node_name, outputs)))
+            )
+        except (tf.errors.OpError, ValueError, KeyError) as error:
+            message = (
+                f"The variables {listing((node.name for node in variables), 3)} cannot be frozen: {brief(error, 300)}"
+            )
+            raise OctavoError("invalid_model", message, "Export or copy the SavedModel again.") from error
+    return frozen

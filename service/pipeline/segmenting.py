@@ -1,0 +1,114 @@
+"""Splits a model's parts into named segments, and loads those again as one chain."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import onnx
+
+from calibrators.simulation import Simulator
+from service.engines.builder import UnbuildableGraph, UnreadableGraph, build_plan, parse_graph
+from service.errors import OctavoError
+from service.graphs.cuts import Worth, holds_layers
+from service.graphs.outside import summarize
+from service.graphs.parts import Part, Runner
+from service.graphs.probes import Probes
+from service.graphs.segments import Profile, Refusal, split
+from service.pipeline.manifest import Segment
+from service.pipeline.options import Options
+
+
+def into_segments(parts: Sequence[Part], probes: Probes, options: Options) -> list[Part]:
+    found: list[Part] = []
+    worth = Worth(options.minimum_segment_size, any(map(_has_layers, parts)), len(parts) == 1)
+    for part in parts:
+        if part.runtime == "tensorflow":
+            found.append(part)
+        else:
+            found += split(part, probes, partial(_trial, options), worth)
+        if probes.feeds and part is not parts[-1]:
+            probes.observe(part.load())
+    return found
+
+
+def check_worthwhile(parts: Sequence[Part], minimum_size: int) -> None:
+    engines = [part for part in parts if part.runtime == "tensorrt"]
+    if engines and (any(map(_has_layers, engines)) or not any(map(_has_layers, parts))):
+        return
+    outside = summarize(cause for part in parts for cause in part.outside)
+    what = "Every layer of the model" if any(map(_has_layers, parts)) else "Every operation"
+    message = f"There is nothing for TensorRT to run. {what} is in or among "
+    message += f"what it cannot run: {outside}." if outside else f"fewer than {minimum_size} operations."
+    hint = (
+        "Lower minimum_segment_size. To convert a network that lies inside a loop or a branch, "
+        "name its first and last tensors in the options inputs and outputs."
+    )
+    raise OctavoError("unsupported_model", message, hint)
+
+
+def describe(parts: Sequence[Part], options: Options) -> list[Segment]:
+    engines = [at for at, part in enumerate(parts) if part.runtime == "tensorrt"]
+    roles = [
+        "model"
+        if at in engines
+        else "pre"
+        if not engines or at < engines[0]
+        else "post"
+        if at > engines[-1]
+        else "between"
+        for at in range(len(parts))
+    ]
+    totals, counted, segments = Counter(roles), Counter[str](), []
+    for part, role in zip(parts, roles, strict=True):
+        counted[role] += 1
+        name = role if totals[role] == 1 else f"{role}_{counted[role]}"
+        is_engine = part.runtime == "tensorrt"
+        segment = Segment(
+            name=name,
+            runtime=part.runtime,
+            inputs=part.inputs,
+            outputs=part.outputs,
+            graph=f"{name}.pb" if part.runtime == "tensorflow" else f"{name}.onnx",
+            float_graph=f"{name}.float.onnx" if is_engine else None,
+            cache=f"{name}.cache" if is_engine and options.precision == "int8" else None,
+            outside=part.outside,
+        )
+        segments.append(segment)
+    return segments
+
+
+def save(parts: Sequence[Part], segments: Sequence[Segment], folder: Path) -> None:
+    for part, segment in zip(parts, segments, strict=True):
+        content = part.graph if isinstance(part.graph, bytes) else part.graph.SerializeToString()
+        (folder / (segment.float_graph or segment.graph)).write_bytes(content)
+
+
+def load_segment(folder: Path, segment: Segment, *, as_float: bool) -> Runner:
+    """An engine's segment is simulated on CPU."""
+    path = folder / ((as_float and segment.float_graph) or segment.graph)
+    if segment.runtime == "tensorflow":
+        return Part("tensorflow", path.read_bytes(), segment.inputs, segment.outputs).load()
+    return Simulator(path, round_float16=not as_float)
+
+
+def _has_layers(part: Part) -> bool:
+    if isinstance(part.graph, bytes):
+        from service.graphs.tf import graphdef  # slow to import, and ONNX does without
+
+        return graphdef.has_layers(graphdef.GraphDef.FromString(part.graph))
+    return any(map(holds_layers, part.graph.graph.node))
+
+
+def _trial(options: Options, model: onnx.ModelProto, profile: Profile | None) -> Refusal | None:
+    try:
+        if profile is None:
+            parse_graph(model.SerializeToString())
+        else:
+            # With the default workspace, so that a small one fails the build and does not cause a split.
+            build_plan(model.SerializeToString(), "rtx-sm86", profile, max(options.workspace, Options().workspace))
+    except UnreadableGraph as error:
+        return Refusal(error.faults[0][2] if error.faults else str(error), [node for _, node, _ in error.faults[:1]])
+    except UnbuildableGraph as error:
+        return Refusal(error.cause)
+    return None
