@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test lint constraints
+.PHONY: install demo test lint benchmark constraints
 
 install: $(READY)
 
@@ -23,6 +23,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs OCTAVO_CORPUS. The other tools get an environment of their own, since they pin older libraries.
+benchmark: $(READY) build/peers/.ready
+	$(BIN)/python benchmarks/run.py --peer-python build/peers/bin/python
+
+build/peers/.ready: benchmarks/requirements.txt
+	$(PYTHON) -m venv build/peers
+	build/peers/bin/python -m pip install --quiet --requirement $<
+	touch $@
 
 # Pins what the environment holds now.
 constraints:

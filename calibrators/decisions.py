@@ -1,11 +1,12 @@
 """How far a model's choices of class are from the float model's, per sample or per pixel."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from calibrators.arrays import Array
+from calibrators.ratio import Ratio
 
 
 def holds_class_ids(values: Array) -> bool:
@@ -40,22 +41,24 @@ class Decisions:
     classes: int = 0
     count: int = 0
     agreed: int = 0
-    drop_sum: float = 0.0
+    drop: Ratio = field(default_factory=Ratio)
     kl_sum: float = 0.0
     labelled: int = 0
     float_correct: int = 0
     correct: int = 0
 
-    def add(self, reference: Array, result: Array, labels: Array | None) -> None:
+    def add(self, reference: Array, result: Array, samples: int, labels: Array | None) -> None:
         if self.axis is None:
             expected, chosen = reference.ravel(), result.ravel()
-            self.drop_sum += int((expected != chosen).sum())
+            drops = expected != chosen
         else:
             log_p, log_q = _log_probabilities(reference, result, self.axis)
             expected, chosen, p = log_p.argmax(axis=1), log_q.argmax(axis=1), np.exp(log_p)
             self.classes = p.shape[1]
-            self.drop_sum += float((p.max(axis=1) - p[np.arange(len(p)), chosen]).sum())
+            drops = p.max(axis=1) - p[np.arange(len(p)), chosen]
             self.kl_sum += float((p * (log_p - log_q)).sum())
+        by_sample = drops.reshape(samples if len(drops) % samples == 0 else 1, -1)
+        self.drop.add(by_sample.sum(axis=1), by_sample.shape[1])
         self.count += len(expected)
         self.agreed += int((expected == chosen).sum())
         if labels is not None and labels.size == len(expected):

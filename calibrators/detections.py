@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from calibrators.arrays import Array, Feed
+from calibrators.ratio import Ratio
 
 CONFIDENT = 0.3
 _LEAST_OVERLAP = 0.5
@@ -61,8 +62,7 @@ class BoxMeter:
         self._layout, self._confident = layout, confident
         self.confident_boxes = 0
         """How many the reference had."""
-        self.pictures: list[tuple[float, float]] = []
-        """For each picture, the weight of the boxes that changed and that of all confident ones."""
+        self.drop = Ratio()
 
     def add(self, reference: Feed, result: Feed) -> None:
         for ours, theirs in zip(_pictures(self._layout, reference), _pictures(self._layout, result), strict=True):
@@ -71,12 +71,7 @@ class BoxMeter:
                 float(w[~paired].sum()) for w, paired in zip(weights, self._pair(ours, theirs), strict=True)
             )
             self.confident_boxes += int(np.count_nonzero(weights[0]))
-            self.pictures.append((lost + gained, float(weights[0].sum()) + gained))
-
-    @property
-    def drop(self) -> float:
-        changed, total = np.sum(self.pictures, axis=0) if self.pictures else (0, 0)
-        return float(changed / total) if total else 0.0
+            self.drop.add(lost + gained, float(weights[0].sum()) + gained)
 
     def _pair(self, ours: tuple[Array, Array, Array], theirs: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         """Which boxes of each side have a twin. The best-scoring choose first, and none is taken twice."""

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from calibrators.arrays import Array
+from calibrators.ratio import Ratio
 
 # Stands in for infinity, which JSON lacks. Float32 itself resolves about 150 dB.
 EXACT_DB = 300.0
@@ -12,26 +13,29 @@ EXACT_DB = 300.0
 
 class Distance:
     def __init__(self) -> None:
-        self._signal = self._noise = 0.0
+        self._noise = Ratio()
         self._elements = self._unequal = 0
         self.largest_error = 0.0
         self.fault: str | None = None
         """A difference that no tolerance excuses."""
 
-    def add(self, reference: Array, result: Array) -> None:
+    def add(self, reference: Array, result: Array, samples: int = 1) -> None:
+        """`samples` is how many equal stretches of the values belong to different samples."""
         if reference.shape != result.shape:
             self.fault = f"has shape {list(result.shape)} instead of {list(reference.shape)}"
             return
         if reference.dtype == object:  # strings
             reference, result = np.ones(reference.shape), np.asarray(_as_bytes(reference) == _as_bytes(result))
-        expected, actual = reference.astype(np.float64).ravel(), result.astype(np.float64).ravel()
-        finite = np.isfinite(expected) & np.isfinite(actual)
-        if not np.array_equal(expected[~finite], actual[~finite], equal_nan=True):
-            self.fault = "differs in where it holds NaN or infinity"
-        expected = expected[finite]
-        error = expected - actual[finite]
-        self._signal += float(np.square(expected).sum())
-        self._noise += float(np.square(error).sum())
+        expected, actual = (
+            side.astype(np.float64).reshape(samples, side.size // samples) for side in (reference, result)
+        )
+        odd = ~(np.isfinite(expected) & np.isfinite(actual))
+        if odd.any():
+            if not np.array_equal(expected[odd], actual[odd], equal_nan=True):
+                self.fault = "differs in where it holds NaN or infinity"
+            expected[odd] = actual[odd] = 0
+        error = expected - actual
+        self._noise.add(np.einsum("ij,ij->i", error, error), np.einsum("ij,ij->i", expected, expected))
         self._elements += error.size
         self._unequal += int(np.count_nonzero(error))
         self.largest_error = max(self.largest_error, float(np.abs(error).max(initial=0)))
@@ -39,11 +43,14 @@ class Distance:
     @property
     def sqnr_db(self) -> float:
         """The ratio of signal to error; each 6 dB is one more correct bit."""
-        if self._noise == 0:
+        if self._noise.top == 0:
             return -EXACT_DB if self.fault else EXACT_DB
-        if self._signal == 0:
-            return -EXACT_DB
-        return min(10 * math.log10(self._signal / self._noise), EXACT_DB)
+        return min(-10 * math.log10(self._noise.value), EXACT_DB) if self._noise.bottom else -EXACT_DB
+
+    @property
+    def standard_error_db(self) -> float | None:
+        error = self._noise.standard_error
+        return 10 * math.log10(1 + error / self._noise.value) if error else error
 
     @property
     def unequal_share(self) -> float:

@@ -1,27 +1,9 @@
 """Measures one output of a quantized model against the float model's."""
 
-from dataclasses import dataclass
-from typing import Literal
-
 from calibrators.arrays import Array
 from calibrators.decisions import Decisions, holds_class_ids, likely_class_axis, probability_axis
 from calibrators.distance import Distance
-
-Kind = Literal["classes", "segmentation", "tensor"]
-
-
-@dataclass(frozen=True)
-class Fidelity:
-    kind: Kind
-    sqnr_db: float
-    largest_error: float
-    fault: str | None
-    """Something that fails any budget, such as an output that has gone constant."""
-    drop: float | None = None
-    agreement: float | None = None
-    kl: float | None = None
-    top1_float: float | None = None
-    top1: float | None = None
+from calibrators.findings import Finding, Kind
 
 
 class _Variation:
@@ -51,14 +33,14 @@ class OutputMeter:
         if self._batches == 0:
             self._choose_kind(reference, samples)
         self._batches += 1
-        self._distance.add(reference, result)
+        rows = samples if reference.shape[:1] == (samples,) else 1
+        self._distance.add(reference, result, rows)
         if reference.shape != result.shape or reference.size == 0:
             return
-        rows = samples if reference.shape[:1] == (samples,) else 1
         self._float_varies.add(reference.reshape(rows, -1))
         self._result_varies.add(result.reshape(rows, -1))
         if self._decisions is not None:
-            self._decisions.add(reference, result, labels)
+            self._decisions.add(reference, result, rows, labels)
 
     def _choose_kind(self, reference: Array, samples: int) -> None:
         if self._kind == "tensor":
@@ -75,23 +57,20 @@ class OutputMeter:
         if self._kind is not None or one_per_sample:
             self._decisions = Decisions(axis)
 
-    def result(self) -> Fidelity:
+    def result(self, name: str = "") -> Finding:
         distance, decisions, kind = self._distance, self._decisions, self._kind
-        fault = distance.fault
+        found = Finding(name, "tensor", fault=distance.fault, sqnr_db=distance.sqnr_db)
+        found.largest_error, found.uncertainty = distance.largest_error, distance.standard_error_db
         if self._float_varies.seen and not self._result_varies.seen:
-            fault = fault or "is the same for every sample"
+            found.fault = found.fault or "is the same for every sample"
         if kind is None and decisions is not None and decisions.explains_labels:
             kind = "classes"
         if kind is None or decisions is None or decisions.count == 0:
-            return Fidelity("tensor", distance.sqnr_db, distance.largest_error, fault)
-        return Fidelity(
-            kind,
-            distance.sqnr_db,
-            distance.largest_error,
-            fault,
-            drop=decisions.drop_sum / decisions.count,
-            agreement=decisions.agreed / decisions.count,
-            kl=None if decisions.axis is None else max(decisions.kl_sum / decisions.count, 0.0),
-            top1_float=decisions.float_correct / decisions.labelled if decisions.labelled else None,
-            top1=decisions.correct / decisions.labelled if decisions.labelled else None,
-        )
+            return found
+        found.kind, found.drop, found.uncertainty = kind, decisions.drop.value, decisions.drop.standard_error
+        found.agreement = decisions.agreed / decisions.count
+        found.kl = None if decisions.axis is None else max(decisions.kl_sum / decisions.count, 0.0)
+        if decisions.labelled:
+            found.top1_float = decisions.float_correct / decisions.labelled
+            found.top1 = decisions.correct / decisions.labelled
+        return found

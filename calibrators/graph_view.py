@@ -14,6 +14,12 @@ def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     return next((onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
 
 
+def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    return copy
+
+
 def opset_of(model: onnx.ModelProto) -> int:
     return next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
 
@@ -120,6 +126,9 @@ class GraphView:
             name = f"{wanted}_{attempt}"
         self._taken.add(name)
         return name
+
+    def set_constant(self, name: str, value: Array) -> None:
+        self._constants[name].CopyFrom(numpy_helper.from_array(value, self._constants[name].name))
 
     def add_constant(self, wanted_name: str, value: Array) -> str:
         name = self.fresh_name(wanted_name)

@@ -1,6 +1,8 @@
 """A histogram of magnitudes that needs one pass and no range in advance."""
 
+import copy
 import mmap
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +15,6 @@ from calibrators.arrays import Array
 _DROPPED_BITS = 12
 _BINS = 1 << (31 - _DROPPED_BITS)
 _INFINITY_BIN = 0x7F800000 >> _DROPPED_BITS
-# Zeros are dealt over the lowest bins, since a run of increments to one counter stalls the CPU.
-_ZERO_BINS = 16
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -25,30 +25,54 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_compiled
-def _count(patterns: Array, counts: Array) -> int:
-    largest = 0
+def _count(patterns: Array, counts: Array) -> tuple[int, int]:
+    """Negative numbers go to the upper half of `counts`. Returns the highest pattern, unsigned and signed."""
     for index in range(patterns.size):
-        magnitude = patterns[index] & 0x7FFFFFFF
-        largest = max(largest, magnitude)
-        counts[np.uint64(max(magnitude >> _DROPPED_BITS, index & (_ZERO_BINS - 1)))] += 1
-    return largest
+        counts[np.uint32(patterns[index] >> _DROPPED_BITS)] += 1
+    highest, highest_signed, signed = np.uint32(0), np.int32(0), patterns.view(np.int32)
+    for index in range(patterns.size):  # apart, so that this loop is vectorized
+        highest, highest_signed = max(highest, patterns[index]), max(highest_signed, signed[index])
+    return int(highest), int(highest_signed)
 
 
 def _as_float(patterns: Array) -> Array:
     return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 
 
+class _Tally:
+    def __init__(self) -> None:
+        # 4 MiB of address space, of which only the exponents that occur are ever backed by memory.
+        self.counts: Array = np.frombuffer(_zeroed_pages(2 * _BINS * 4), np.uint32)
+        self.total = 0
+        self.largest_patterns = [0, 0]
+        """Of the positive values, and of the magnitudes of the negative ones."""
+        self.lock = threading.Lock()
+
+
 class Histogram:
     """Counts |x|. The result does not depend on the order of the values or on how they are batched."""
 
     def __init__(self) -> None:
-        # 4 MiB of address space, of which only the exponents that occur are ever backed by memory.
-        self._counts = np.frombuffer(_zeroed_pages(_BINS * 8), np.int64)
-        self._largest_pattern = 0
+        self._tally, self._signs = _Tally(), 2
 
     def add(self, values: Array) -> None:
-        patterns = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint32)
-        self._largest_pattern = max(self._largest_pattern, _count(patterns, self._counts))
+        patterns, tally = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint32), self._tally
+        with tally.lock:
+            tally.total += patterns.size
+            if tally.total >= 1 << 32:  # narrow counters miss the cache less, and serve until here
+                tally.counts = tally.counts.astype(np.int64, copy=False)
+            highest, positive = _count(patterns, tally.counts)
+            tally.largest_patterns = list(map(max, tally.largest_patterns, (positive, highest - (1 << 31))))
+
+    def rectified(self) -> "Histogram":
+        """That of a ReLU of the same values, at no cost: it shares the counts, and takes negatives as zeros."""
+        twin = copy.copy(self)
+        twin._signs = 1
+        return twin
+
+    @property
+    def _largest_pattern(self) -> int:
+        return max(self._tally.largest_patterns[: self._signs])
 
     @property
     def finite(self) -> bool:
@@ -65,10 +89,11 @@ class Histogram:
         """How many magnitudes lie under each threshold, taking each bin as evenly filled."""
         top = self._largest_pattern >> _DROPPED_BITS
         # Thresholds of interest lie within 32 octaves of the largest value.
-        bottom = max(top - (32 << 11), _ZERO_BINS)
+        bottom = max(top - (32 << 11), 1)
         edges = _as_float(np.arange(bottom, top + 2) << _DROPPED_BITS)
         edges[-1] = _as_float(np.array(self._largest_pattern + 1))
-        totals = self._counts[:bottom].sum() + np.append(0, np.cumsum(self._counts[bottom : top + 1]))
+        counted = self._tally.counts.reshape(2, _BINS)[: self._signs, bottom : top + 1].sum(axis=0, dtype=np.int64)
+        totals = self._tally.total - counted.sum() + np.append(0, np.cumsum(counted))
         return np.asarray(np.interp(thresholds, np.append(0, edges), np.append(0, totals)))
 
     def linear(self, bins: int) -> Array:

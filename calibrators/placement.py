@@ -1,7 +1,7 @@
 """Decides which inputs of which nodes read INT8, following the patterns that TensorRT fuses."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -23,7 +23,8 @@ class Placement:
 
     inputs: dict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
     """The positions of each node's inputs that go through a Q/DQ pair."""
-    int8_layers: set[str] = field(default_factory=set)
+    layers: set[str] = field(default_factory=set)
+    """Those with multiply-adds whose weights, at least, are INT8."""
     float_layers: dict[str, str] = field(default_factory=dict)
     """Why each of the other layers with multiply-adds stays float."""
     activations: set[str] = field(default_factory=set)
@@ -45,25 +46,30 @@ def matches(node: NodeProto, pattern: str) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, scope) for name in names)
 
 
-def place(graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str] = ()) -> Placement:
-    """`calibrated` names the activations that have a range; `exclude` holds patterns of float layers."""
-    return _Placer(graph, calibrated, exclude).run()
+def excluded(graph: GraphProto, patterns: Sequence[str]) -> dict[str, str]:
+    named = (node.output[0] for node in graph.node if any(matches(node, pattern) for pattern in patterns))
+    return dict.fromkeys(named, "it is named in calibration.exclude")
 
 
-def place_weights(graph: GraphProto, exclude: Sequence[str] = ()) -> Placement:
+def place(graph: GraphProto, calibrated: Collection[str], kept: Mapping[str, str] | None = None) -> Placement:
+    """`calibrated` names the activations that have a range. `kept` says which nodes stay float, and why."""
+    return _Placer(graph, calibrated, kept or {}).run()
+
+
+def place_weights(graph: GraphProto, kept: Mapping[str, str]) -> Placement:
     """Only the weights are INT8, so no layer computes in it."""
     view = GraphView(graph)
-    placement = place(graph, {name for node in graph.node for name in node.input}, exclude)
-    layers = [view.producers[name] for name in placement.int8_layers]
+    placement = place(graph, {name for node in graph.node for name in node.input}, kept)
+    layers = [view.producers[name] for name in placement.layers]
     weights = {n.output[0]: {at for at in (0, 1) if view.is_constant(n.input[at])} for n in layers}
-    return Placement(weights, float_layers=placement.float_layers)
+    return Placement(weights, {name for name, positions in weights.items() if positions}, placement.float_layers)
 
 
 class _Placer:
-    def __init__(self, graph: GraphProto, calibrated: Collection[str], exclude: Sequence[str]) -> None:
+    def __init__(self, graph: GraphProto, calibrated: Collection[str], kept: Mapping[str, str]) -> None:
         self.view = GraphView(graph)
         self.calibrated = calibrated
-        self.exclude = exclude
+        self.kept = kept
         self.placement = Placement()
         self.depth: dict[str, int] = defaultdict(int)
         for node in graph.node:
@@ -77,7 +83,7 @@ class _Placer:
                 self.place_layer(node)
         # Backwards, because what a node needs depends on whether its output is quantized later on.
         for node in reversed(nodes):
-            if self.excluded(node):
+            if node.output[0] in self.kept:
                 continue
             if node.op_type == "Add":
                 self.place_add(node)
@@ -89,12 +95,12 @@ class _Placer:
         if reason := self.why_float(node):
             self.placement.float_layers[next(filter(None, node.output))] = reason
         else:
-            self.placement.int8_layers.add(node.output[0])
+            self.placement.layers.add(node.output[0])
             self.quantize(node, 0, 1)
 
     def why_float(self, node: NodeProto) -> str | None:
-        if self.excluded(node):
-            return "it is named in calibration.exclude"
+        if node.output[0] in self.kept:
+            return self.kept[node.output[0]]
         if node.op_type not in WEIGHTED:
             return f"{node.op_type} has no INT8 form"
         if node.op_type in _CONVOLUTIONS and not self.view.is_constant(node.input[1]):
@@ -151,10 +157,7 @@ class _Placer:
         return True
 
     def int8_convolution(self, name: str) -> bool:
-        return name in self.placement.int8_layers and self.view.made_by(name, *_CONVOLUTIONS) is not None
-
-    def excluded(self, node: NodeProto) -> bool:
-        return any(matches(node, pattern) for pattern in self.exclude)
+        return name in self.placement.layers and self.view.made_by(name, *_CONVOLUTIONS) is not None
 
     def quantize(self, node: NodeProto, *positions: int) -> None:
         self.placement.inputs[node.output[0]].update(positions)

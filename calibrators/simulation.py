@@ -1,7 +1,9 @@
 """Runs float and Q/DQ graphs on the CPU with ONNX Runtime."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
@@ -14,10 +16,18 @@ class Simulator:
     """A loaded graph; call it with a feed. Tensors named in `expose` are returned beside its outputs."""
 
     def __init__(
-        self, model: onnx.ModelProto | Path, *, expose: Sequence[str] = (), round_float16: bool = False
+        self,
+        model: onnx.ModelProto | Path,
+        *,
+        expose: Sequence[str] = (),
+        round_float16: bool = False,
+        reuse_memory: bool = True,
+        threads: int = 0,
     ) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        options.intra_op_num_threads = threads
+        options.enable_cpu_mem_arena = reuse_memory  # a result that is kept would keep the whole arena
         # Integer kernels saturate on CPUs without VNNI; float arithmetic on rounded values does not.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         # Between runs the cores belong to the histograms, or to the next graph.
@@ -29,10 +39,21 @@ class Simulator:
         # Joined protobuf messages merge, which adds outputs without copying or changing the model.
         extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose])
         source += onnx.ModelProto(graph=extra).SerializeToString()
-        self._session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(source, options, providers=_providers())
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
 
     def __call__(self, feed: Feed) -> dict[str, Array]:
         values = self._session.run(None, {name: feed[name] for name in self._inputs})
         return dict(zip(self._outputs, values, strict=True))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _providers() -> list[Any]:
+    """CUDA where onnxruntime-gpu is installed. It falls back to the CPU if there is no GPU."""
+    # TF32 keeps 10 bits of mantissa, which would pass for an error of the conversion.
+    cuda = [("CUDAExecutionProvider", {"use_tf32": "0"})]
+    return [*(cuda if cuda[0][0] in onnxruntime.get_available_providers() else []), "CPUExecutionProvider"]

@@ -76,7 +76,7 @@ def drop_redundant_clips(model: onnx.ModelProto) -> None:
     for node in model.graph.node:
         reader = view.sole_consumer(node.output[0]) if node.op_type == "Clip" and len(node.input) == 3 else None
         if reader is not None and reader.op_type == "QuantizeLinear" and all(map(view.is_constant, node.input[1:])):
-            low, high = (view.constant(name) / view.constant(reader.input[1]) for name in node.input[1:])
+            low, high = (view.constant(name).item() / view.constant(reader.input[1]).item() for name in node.input[1:])
             if low < 0.5 - INT8_MAX and high > INT8_MAX - 0.5:
                 reader.input[0] = node.input[0]
                 continue

@@ -46,17 +46,25 @@ async def _run_stages(workspace: Workspace, bars: StageBars) -> None:
     def show(stage: StageName, status: StageStatus) -> None:
         bars.update(stage, status.done, status.total, status.activity)
 
+    turns, logs = {stage: asyncio.Event() for stage in STAGES}, {stage: list[str]() for stage in STAGES}
+
+    def spawn(stage: StageName) -> asyncio.Task[StageStatus]:
+        return asyncio.create_task(
+            run_in_child(stage, workspace, partial(show, stage), logs[stage].append, turns[stage].wait)
+        )
+
+    children = {stage: spawn(stage) for stage in STAGES}
     warnings: list[str] = []
-    for stage in STAGES:
-        log: list[str] = []
+    for stage in STAGES:  # on a failure, asyncio.run cancels those that still wait
         show(stage, StageStatus())
-        status = await run_in_child(stage, workspace, partial(show, stage), log.append)
+        turns[stage].set()
+        status = await children[stage]
         warnings += status.warnings
         if status.failure is not None:
             for warning in warnings:
                 tell(f"warning: {warning}")
             if status.failure.code in ("internal_error", "stage_crashed", "build_failed"):
-                status.failure.hint += f" The log is in {_save_log(log)}."
+                status.failure.hint += f" The log is in {_save_log(logs[stage])}."
             raise OctavoError.of(status.failure)
 
 

@@ -1,8 +1,9 @@
 """The few lines that say whether an engine is fit to ship."""
 
+from calibrators.findings import Finding
 from service.cli.display import printable, tell
 from service.pipeline.manifest import Manifest
-from service.pipeline.report import OutputAccuracy, Report
+from service.pipeline.report import Report
 
 _DATA = {"validation": "validation", "held_out": "held-out", "calibration": "calibration"}
 _MOST_OUTPUTS = 6
@@ -32,7 +33,7 @@ def show_verdict(manifest: Manifest, report: Report, place: str) -> None:
     print(printable("\n".join(lines)))
 
 
-def _output_line(output: OutputAccuracy) -> str:
+def _output_line(output: Finding) -> str:
     line = f"  {output.name} ({output.kind}): {output.summary}."
     if output.top1 is not None and output.top1_float is not None:
         line += f" Top-1 is {output.top1:.1%}, against {output.top1_float:.1%} in float."

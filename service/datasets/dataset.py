@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from calibrators.arrays import Array
+from calibrators.arrays import Array, Batch
 from service.datasets.preprocess import Preprocess
 from service.errors import OctavoError
 from service.tensors import TensorSpec
@@ -24,20 +24,6 @@ class Wanted:
     """Whether arrays that fit their inputs are one feed, and not a sample per row."""
     pinned: Sequence[str] = ()
     """Former inputs, for which the dataset may still hold arrays."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    feed: dict[str, Array]
-    first: int
-    """The index of its first sample."""
-    samples: int
-    size: int
-    """More than `samples` where real samples were repeated to fill a model's fixed batch."""
-    labels: Array | None
-
-    def real_rows(self, output: Array) -> Array:
-        return output[: self.samples] if output.shape[:1] == (self.size,) else output
 
 
 class Dataset(ABC):
@@ -107,7 +93,7 @@ def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
         raise OctavoError("invalid_dataset", message, f"Save the array as {spec.dtype}.")
     with np.errstate(all="ignore"):
         converted = np.asarray(values, spec.dtype, order="C")
-    if not (np.isfinite(values).all() and np.isfinite(converted).all()):
+    if not np.isfinite(converted if converted.dtype.kind == "f" else values).all():
         message = f"{sample} has a NaN or an infinity in {spec.name}."
         raise OctavoError("invalid_dataset", message, "Remove that sample, or fix the step that made it.")
     if converted.dtype.kind != "f" and not np.array_equal(converted, values):

@@ -8,11 +8,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from calibrators import samples
 from calibrators.arrays import Array
 from service.datasets.dataset import Dataset
-
-# With fewer distinct samples, a quarter is too few to judge by and too many to lose.
-FEWEST_TO_SPLIT = 16
 
 
 @dataclass
@@ -29,8 +27,9 @@ class InputSummary:
         if values.size and values.dtype.kind in "biuf":
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
             self.count += values.size
-            self.total += float(values.sum(dtype=np.float64))
-            self.squares += float(np.square(values, dtype=np.float64).sum())
+            wide = values.astype(np.float64).ravel()
+            self.total += float(wide.sum())
+            self.squares += float(np.einsum("i,i", wide, wide))
 
     @property
     def mean(self) -> float:
@@ -47,10 +46,11 @@ class Survey:
     inputs: dict[str, InputSummary]
 
     def held_out(self) -> list[int]:
-        """A quarter of the samples, picked by content: order plays no part, and copies stay together."""
-        distinct = sorted(set(self.digests))
-        chosen = set(distinct[: len(distinct) // 4]) if len(distinct) >= FEWEST_TO_SPLIT else set()
-        return [index for index, digest in enumerate(self.digests) if digest in chosen]
+        return samples.held_out(self.digests)
+
+    def by_content(self) -> list[int]:
+        """Every sample, in an order that does not depend on the dataset's."""
+        return sorted(range(len(self.digests)), key=self.digests.__getitem__)
 
 
 def survey(dataset: Dataset, on_sample: Callable[[], None] = lambda: None) -> Survey:
@@ -58,7 +58,7 @@ def survey(dataset: Dataset, on_sample: Callable[[], None] = lambda: None) -> Su
     for index in range(len(dataset)):
         digest = hashlib.sha256()
         for name, values in dataset.sample(index).items():
-            digest.update(b"".join(values.flat) if values.dtype == object else values.tobytes())
+            digest.update(b"".join(values.flat) if values.dtype == object else values.data)
             result.inputs[name].add(values)
         result.digests.append(digest.digest()[:16])
         on_sample()

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-import networkx
 from onnx import NodeProto
 
 from calibrators.cost import COUNTED
@@ -79,6 +78,9 @@ class Cutter:
             return group
         if not self._worth.has_layers or self._worth.minimum_size < USUAL_MINIMUM_SIZE:
             return []
+
+        import networkx  # slow to import, and a model that needs no split does without
+
         links = networkx.Graph({index: self._sources[index] for index in group}).subgraph(group)
         return [n for linked in networkx.connected_components(links) if not linked & self._layers for n in linked]
 

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from calibrators.arrays import Array, Feed
+from calibrators.arrays import Array, Feed, Runner
 from calibrators.detections import BoxMeter, Detections
 from calibrators.distance import Distance
 from service.errors import OctavoError, brief
-from service.graphs.parts import Runner
 from service.graphs.source import FLOAT32_DB
 
 _NEGLIGIBLE_ERROR = 1e-6
@@ -78,7 +77,7 @@ def compare(
         meter = BoxMeter(boxes, confident=0)
         for result, answer in zip(results, expected, strict=True):
             meter.add(answer, result)
-        if meter.confident_boxes and meter.drop <= _MOST_LOST_BOXES:  # the same boxes, in another order
+        if meter.confident_boxes and meter.drop.value <= _MOST_LOST_BOXES:  # the same boxes, in another order
             faults = {name: fault for name, fault in faults.items() if name not in boxes.outputs}
     return distances, [f"{name} {fault}" for name, fault in faults.items()]
 

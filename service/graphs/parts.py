@@ -1,18 +1,16 @@
 """A model as a series of graphs, each with the runtime that runs it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
 
-from calibrators.arrays import Array, Feed
+from calibrators.arrays import Array, Runner
 from calibrators.simulation import Simulator
 from service.graphs.onnx_edges import spec_of
 from service.graphs.outside import Outside, Runtime
 from service.tensors import TensorSpec
-
-Runner = Callable[[Feed], dict[str, Array]]
 
 
 @dataclass
@@ -36,24 +34,6 @@ class Part:
         from service.graphs.tf.runner import GraphDefRunner  # slow to import, and ONNX does without
 
         return GraphDefRunner.of_bytes(self.graph, [s.name for s in self.inputs], [s.name for s in self.outputs])
-
-
-class Chain:
-    """Runs parts in order. Each reads by name from the feed and from the outputs of those before it."""
-
-    def __init__(self, runners: Sequence[Runner], outputs: Sequence[str]) -> None:
-        self._runners, self._outputs = runners, outputs
-
-    def trace(self, feed: Feed) -> dict[str, Array]:
-        """Every tensor that enters or leaves a part."""
-        values = dict(feed)
-        for run in self._runners:
-            values |= run(values)
-        return values
-
-    def __call__(self, feed: Feed) -> dict[str, Array]:
-        values = self.trace(feed)
-        return {name: values[name] for name in self._outputs}
 
 
 def with_seen_rank(spec: TensorSpec, seen: Sequence[Mapping[str, Array]]) -> TensorSpec:

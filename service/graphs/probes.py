@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from calibrators.arrays import Array, Feed
+from calibrators.arrays import Array, Feed, Runner
 from service.errors import OctavoError, brief, listing
-from service.graphs.parts import Runner
 from service.tensors import ShapeRange, TensorSpec
 
 _BOUNDS = ("min", "opt", "max")

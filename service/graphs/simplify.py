@@ -28,9 +28,11 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         model = _fold_constants(model)
     while unroll_loops(model):
         model = _fold_constants(model)
+    before = [node.SerializeToString() for node in model.graph.node]
     widen_small_integers(model)
     fold_affine(model)
-    model = _fold_constants(model)
+    if [node.SerializeToString() for node in model.graph.node] != before:
+        model = _fold_constants(model)
     _compute_constant_outputs(model.graph)
     return model
 

@@ -1,28 +1,23 @@
 """Stage 2: batches flow through the float segments, and measured graphs in the engine's precision come out."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import onnx
 
-from calibrators.arrays import Array
-from calibrators.collector import Collector, Statistics
-from calibrators.cost import COUNTED
-from service.datasets.dataset import Batch, Dataset
-from service.errors import OctavoError
-from service.graphs.match import cannot_run
-from service.graphs.parts import Chain, Runner
-from service.pipeline.accuracy import Gate
-from service.pipeline.golden import GOLDEN, Golden
-from service.pipeline.manifest import Segment
-from service.pipeline.opening import open_datasets, open_source
-from service.pipeline.options import Options
-from service.pipeline.precision import write_segment
+from calibrators.chain import Series
+from calibrators.findings import Finding
+from calibrators.outcome import settle
+from calibrators.quantizer import Quantized, Recipe
+from calibrators.samples import Samples
+from calibrators.search import Reporter, Search, Settings
+from service.pipeline import advice, int8_report
+from service.pipeline.collection import Collected, collect
+from service.pipeline.data import open_datasets
+from service.pipeline.golden import GOLDEN
+from service.pipeline.judging import Judge, finished
 from service.pipeline.progress import Progress
-from service.pipeline.report import REPORT, AccuracyReport, CalibrationReport, FloatLayer, OutputAccuracy, Report
-from service.pipeline.segmenting import load_segment
+from service.pipeline.replay import load_segment
+from service.pipeline.report import REPORT, AccuracyReport, CalibrationReport, FloatLayer, Measurement, Report
 from service.pipeline.software import loaded_software
 from service.pipeline.workspace import GraphResult, Request, Workspace, read_record, write_record
 
@@ -30,143 +25,130 @@ _GOLDEN_SAMPLES_WHEN_OFF = 8
 
 
 def run(request: Request, workspace: Workspace, progress: Progress) -> None:
-    options, folder = request.options, workspace.version
-    graph = read_record(workspace.graph_result_file, GraphResult)
-    dataset, validation = open_datasets(request, graph.wanted, workspace.scratch)
-    spared = sorted(set(range(len(dataset))) - set(graph.held_out))
-    calibrating = spared if options.precision == "int8" or options.uses_fp16 else []
-    judged = range(len(validation)) if validation else graph.held_out or spared
-    mode = options.accuracy.mode
-    if mode == "off":
-        judged = judged[:_GOLDEN_SAMPLES_WHEN_OFF]
-    progress.expect(len(calibrating) + len(judged))
+    _Stage(request, workspace, progress).run()
 
-    progress.begin("collecting statistics")
-    statistics = _collect(graph.segments, folder, dataset, calibrating, options, progress)
-    progress.begin("choosing ranges" if options.precision == "int8" else f"converting to {options.precision}")
-    calibration = _convert(graph.segments, statistics, len(calibrating), options, folder, progress)
 
-    progress.begin("keeping golden samples" if mode == "off" else "measuring against float")
-    outputs = _measure(request, workspace, graph, validation or dataset, judged, progress)
-    accuracy = AccuracyReport(mode=mode, passed=None, data=None, samples=0, outputs=outputs)
-    if mode != "off":
-        accuracy.passed, accuracy.samples = all(output.passed for output in outputs), len(judged)
-        accuracy.data = "validation" if validation else "held_out" if graph.held_out else "calibration"
-    if accuracy.data == "calibration" and calibrating:
-        progress.warn("No samples could be spared, so accuracy was measured on those that calibrated.")
-    missed = "; ".join(f"{output.name}: {output.summary}" for output in outputs if not output.passed)
-    if missed and mode == "report":
-        progress.warn(f"The accuracy budget was missed. {missed}.")
-    warnings = graph.warnings + progress.status.warnings
-    report = Report(graph=graph.report, calibration=calibration, accuracy=accuracy, warnings=warnings)
-    write_record(folder / REPORT, report)
-    graph.software |= loaded_software()
-    write_record(workspace.graph_result_file, graph)
-    if missed and mode == "enforce":
-        hint = (
-            "Keep sensitive layers float with calibration.exclude, calibrate on more typical samples, "
-            "or set accuracy.mode to report to publish the engine as it is."
+class _Stage:
+    def __init__(self, request: Request, workspace: Workspace, progress: Progress) -> None:
+        self._workspace, self._folder, self._progress = workspace, workspace.version, progress
+        self._options = options = request.options
+        self._graph = graph = read_record(workspace.graph_result_file, GraphResult)
+        self._segments = [segment for segment in graph.segments if segment.float_graph]
+        steps = [
+            onnx.load(self._folder / s.float_graph) if s.float_graph else load_segment(self._folder, s)
+            for s in graph.segments
+        ]
+        self._series = Series(steps, list(graph.budgets))
+        self._dataset, validation = open_datasets(request, graph.wanted, workspace.scratch)
+        self._calibration = CalibrationReport(precision=options.precision)
+        self._accuracy = AccuracyReport(mode=options.accuracy.mode)
+
+        dataset = validation or self._dataset
+        judged = range(len(validation)) if validation else graph.held_out or sorted(graph.calibrating)
+        if options.accuracy.mode == "off":
+            judged = judged[:_GOLDEN_SAMPLES_WHEN_OFF]
+        else:
+            self._accuracy.data = "validation" if validation else "held_out" if graph.held_out else "calibration"
+            self._accuracy.samples = len(judged)
+        original = None
+        if options.precision == "fp32":
+            from service.pipeline.opening import open_source  # slow to import, and the others do without
+
+            original = open_source(request, workspace.scratch, graph.selected).run
+            if graph.exported_batch and dataset.stacked:
+                dataset.fixed_batch = graph.exported_batch
+        self._judge = Judge(self._series, graph, dataset, judged, options.calibration.batch_size, progress, original)
+
+    def run(self) -> None:
+        if self._options.precision == "fp32":
+            findings = self._judge(self._write([(model, {}) for model in self._series.engines]))
+        elif self._options.precision == "fp16":
+            largest = [found.largest for found in self._collect().engines]
+            findings = self._judge(self._write(list(zip(self._series.engines, largest, strict=True))))
+        else:
+            findings = self._quantize()
+        self._judge.golden_for(findings).save(self._folder / GOLDEN)
+        self._conclude(findings if self._accuracy.data else [])
+
+    def _collect(self) -> Collected:
+        graph, progress = self._graph, self._progress
+        self._calibration.samples = len(graph.calibrating)
+        progress.expect(len(graph.calibrating))
+        progress.begin("collecting statistics")
+        return collect(
+            self._series,
+            graph.segments,
+            self._folder,
+            self._dataset,
+            graph.calibrating,
+            self._options.calibration,
+            progress,
         )
-        raise OctavoError("accuracy_budget_missed", f"The accuracy budget was missed. {missed}.", hint)
 
-
-def _collect(
-    segments: Sequence[Segment],
-    folder: Path,
-    dataset: Dataset,
-    indices: Sequence[int],
-    options: Options,
-    progress: Progress,
-) -> dict[str, Statistics]:
-    """By segment. Each sees what the float segments before it really pass on."""
-    collectors = {}
-    for segment in segments if indices else ():
-        if segment.runtime != "tensorflow":
-            model = onnx.load(folder / (segment.float_graph or segment.graph))
-            if segment.runtime == "tensorrt" or any(node.op_type in COUNTED for node in model.graph.node):
-                collectors[segment.name] = Collector(model)
-    needed = segments[: max((at + 1 for at, s in enumerate(segments) if s.name in collectors), default=0)]
-    hosts = {s.name: load_segment(folder, s, as_float=True) for s in needed if s.name not in collectors}
-    for batch in dataset.batches(indices, options.calibration.batch_size):
-        filled = batch.samples, batch.size
-        runners = [hosts.get(s.name) or partial(collectors[s.name], filled=filled) for s in needed]
-        _run(Chain(runners, []).trace, dataset, batch)
-        progress.advance(batch.samples)
-    return defaultdict(Statistics, {name: collector.statistics for name, collector in collectors.items()})
-
-
-def _convert(
-    segments: Sequence[Segment],
-    statistics: dict[str, Statistics],
-    samples: int,
-    options: Options,
-    folder: Path,
-    progress: Progress,
-) -> CalibrationReport:
-    outcomes = {
-        s.name: write_segment(onnx.load(folder / s.float_graph), statistics[s.name], s, options, folder)
-        for s in segments
-        if s.float_graph
-    }
-    in_int8 = sum(statistics[s].multiply_adds[name] for s, found in outcomes.items() for name in found.int8_layers)
-    fp32_layers = _layers(outcome.fp32_layers for outcome in outcomes.values())
-    if kept := sum(outcome.trained_ranges for outcome in outcomes.values()):
-        progress.warn(
-            f"The model was already quantized. Its Q/DQ is redone for TensorRT, keeping {kept} of its ranges."
+    def _quantize(self) -> list[Finding]:
+        options, graph, progress, collected = self._options, self._graph, self._progress, self._collect()
+        asked, is_int8 = options.calibration, options.precision == "int8"
+        search = Search(
+            self._series,
+            collected.engines,
+            Samples(graph.calibrating, self._dataset.batches),
+            Settings(asked.method, asked.correct, asked.exclude, weights_only=not is_int8),
+            graph.budgets,
+            graph.detections,
+            Reporter(progress.begin, progress.expect, progress.advance),
+            collected.other_work,
         )
-    if fp32_layers:
-        progress.warn(
-            f"{len(fp32_layers)} operations stay FP32. One is {fp32_layers[0].name}: {fp32_layers[0].reason}."
+        outcome = settle(search, self._judge_quantized, repair=options.accuracy.mode == "repair")
+        chosen = outcome.candidate
+        self._write([(engine.model, engine.largest) for engine in chosen.engines])
+        self._accuracy.before_repair = [_measurement(earlier.recipe, found) for earlier, found in outcome.missed]
+        int8_report.describe(self._calibration, search, chosen, self._segments, bool(self._accuracy.data))
+        if is_int8:
+            self._calibration.stability = collected.stability
+            recipe = Recipe(search.cache_method, float_layers=chosen.recipe.float_layers)
+            plain = chosen.engines if recipe == chosen.recipe else search.build(recipe)
+            for engine, segment in zip(plain, self._segments, strict=True):
+                int8_report.write_cache(engine, segment, self._folder)
+            if self._accuracy.data:
+                found = outcome.findings if recipe == chosen.recipe else self._judge_quantized(plain)
+                self._accuracy.cache_route = _measurement(recipe, found)
+        if kept := sum(
+            len(q.trained_ranges.keys() & e.placement.activations)
+            for q, e in zip(search.quantizers, chosen.engines, strict=True)
+        ):
+            progress.warn(
+                f"The model was already quantized. Its Q/DQ is redone for TensorRT, keeping {kept} of its ranges."
+            )
+        return outcome.findings
+
+    def _judge_quantized(self, engines: list[Quantized]) -> list[Finding]:
+        return self._judge([finished(engine.model, engine.largest, self._options)[0] for engine in engines])
+
+    def _write(self, graphs: Sequence[tuple[onnx.ModelProto, Mapping[str, float]]]) -> list[onnx.ModelProto]:
+        """Takes each graph with the largest values of its tensors."""
+        models = []
+        for segment, (graph, largest) in zip(self._segments, graphs, strict=True):
+            model, kept = finished(graph, largest, self._options)
+            self._calibration.fp32_layers += [FloatLayer(name=name, reason=why) for name, why in kept.items()]
+            onnx.save(model, self._folder / segment.graph)
+            models.append(model)
+        return models
+
+    def _conclude(self, findings: list[Finding]) -> None:
+        accuracy, calibration, graph = self._accuracy, self._calibration, self._graph
+        accuracy.outputs, accuracy.passed = findings, all(f.passed for f in findings) if findings else None
+        missed = "; ".join(f"{finding.name}: {finding.summary}" for finding in findings if not finding.passed)
+        self._progress.warn(*advice.warnings(calibration, accuracy, missed))
+        warnings = graph.warnings + self._progress.status.warnings
+        write_record(
+            self._folder / REPORT,
+            Report(graph=graph.report, calibration=calibration, accuracy=accuracy, warnings=warnings),
         )
-    return CalibrationReport(
-        precision=options.precision,
-        method=options.calibration.method if options.precision == "int8" else None,
-        samples=samples,
-        int8_share=in_int8 / max(sum(found.multiply_adds.total() for found in statistics.values()), 1),
-        int8_layers=sum(len(outcome.int8_layers) for outcome in outcomes.values()),
-        float_layers=_layers(outcome.float_layers for outcome in outcomes.values()),
-        fp32_layers=fp32_layers,
-    )
+        graph.software |= loaded_software()
+        write_record(self._workspace.graph_result_file, graph)
+        if missed and accuracy.mode != "report":
+            raise advice.budget_missed(calibration, accuracy, missed)
 
 
-def _layers(reasons: Iterable[dict[str, str]]) -> list[FloatLayer]:
-    return [FloatLayer(name=name, reason=reason) for found in reasons for name, reason in found.items()]
-
-
-def _measure(
-    request: Request,
-    workspace: Workspace,
-    graph: GraphResult,
-    dataset: Dataset,
-    indices: Sequence[int],
-    progress: Progress,
-) -> list[OutputAccuracy]:
-    options, folder, names = request.options, workspace.version, list(graph.budgets)
-    floats = [load_segment(folder, segment, as_float=True) for segment in graph.segments]
-    pairs = zip(graph.segments, floats, strict=True)
-    finals = [load_segment(folder, s, as_float=False) if s.runtime == "tensorrt" else same for s, same in pairs]
-    engines = [run for run, segment in zip(finals, graph.segments, strict=True) if segment.runtime == "tensorrt"]
-    reference: Runner = Chain(floats, names).trace
-    if options.precision == "fp32":  # the float graphs are what is being judged
-        reference, engines = open_source(request, workspace.scratch, graph.selected).run, []
-        if graph.exported_batch and dataset.stacked:
-            dataset.fixed_batch = graph.exported_batch
-    gate, golden = Gate(graph.budgets, options.accuracy, graph.detections), Golden()
-    for batch in dataset.batches(indices, min(options.calibration.batch_size, graph.max_batch_size)):
-        expected, actual = _run(reference, dataset, batch), _run(Chain(finals, names), dataset, batch)
-        golden.offer(batch.samples, batch.feed, {name: expected[name] for name in names}, actual)
-        gate.add(batch, expected, actual)
-        for run in engines if graph.detections else ():
-            gate.add_engine_outputs(batch, expected, run(expected))
-        progress.advance(batch.samples)
-    golden.save(folder / GOLDEN)
-    return [] if options.accuracy.mode == "off" else gate.verdicts()
-
-
-def _run(run: Runner, dataset: Dataset, batch: Batch) -> dict[str, Array]:
-    try:
-        return run(batch.feed)
-    except (OctavoError, MemoryError):
-        raise
-    except Exception as error:
-        raise cannot_run(dataset.describe(batch.first), error) from error
+def _measurement(recipe: Recipe, findings: list[Finding]) -> Measurement:
+    return Measurement(recipe=str(recipe), passed=all(finding.passed for finding in findings), outputs=findings)

@@ -8,12 +8,13 @@ import numpy as np
 import onnx
 
 from calibrators.arrays import Feed
+from calibrators.chain import Chain
 from calibrators.detections import Detections
 from calibrators.distance import Distance
 from service.errors import OctavoError, brief
 from service.graphs.free_batch import free_batch
 from service.graphs.match import Answers, check_match
-from service.graphs.parts import Chain, Part
+from service.graphs.parts import Part
 from service.graphs.source import Source
 from service.pipeline.batching import Batching, cannot_free
 from service.tensors import ShapeRange, TensorSpec

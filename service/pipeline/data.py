@@ -1,21 +1,39 @@
-"""Refuses data that cannot calibrate the model, and warns of data that may mislead."""
+"""Opens a job's datasets, refuses data that cannot calibrate the model, and warns of data that may mislead."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from service.datasets.dataset import Dataset
+from service.datasets.dataset import Dataset, Wanted
+from service.datasets.formats import open_dataset
 from service.datasets.survey import InputSummary, Survey, survey
 from service.errors import OctavoError, about
 from service.pipeline.options import Mode, Options
 from service.pipeline.progress import Progress
+from service.pipeline.workspace import Request
 from service.tensors import TensorSpec
 
 _FEW_SAMPLES = 32
 # Pixels in 0..255 beside normalized ones differ by a factor of 50 or more.
 _WHOLLY_DIFFERENT_SPREAD = 10
 _SUSPECT_SPREAD = 1.7
+
+
+def open_datasets(request: Request, wanted: Wanted, scratch: Path) -> tuple[Dataset, Dataset | None]:
+    """The calibration data, and the validation data if there is any."""
+    dataset = open_dataset(request.dataset.path, request.dataset.filename, wanted, scratch)
+    return dataset, open_validation(request, wanted, dataset, scratch)
+
+
+def open_validation(request: Request, wanted: Wanted, dataset: Dataset, scratch: Path) -> Dataset | None:
+    if request.validation is None:
+        return None
+    with about("the validation data"):
+        same = replace(wanted, preprocess=dataset.preprocess or wanted.preprocess)
+        return open_dataset(request.validation.path, request.validation.filename, same, scratch)
 
 
 def check_data(

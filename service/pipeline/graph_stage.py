@@ -7,6 +7,7 @@ from itertools import islice
 import onnx
 
 from calibrators.detections import Detections, find_detections
+from calibrators.findings import Budget
 from calibrators.placement import matches
 from service.errors import Blockers, OctavoError, listing, nearest
 from service.graphs.match import Answers, check_repeatable, original_answers
@@ -20,7 +21,7 @@ from service.pipeline.batching import settle_batching
 from service.pipeline.conversion import Evidence
 from service.pipeline.data import check_data
 from service.pipeline.opening import Opened, open_job
-from service.pipeline.options import Options, OutputBudget
+from service.pipeline.options import Options
 from service.pipeline.progress import Progress
 from service.pipeline.report import GraphReport, OutputMatch
 from service.pipeline.software import loaded_software
@@ -87,7 +88,7 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
     made = {spec.name: narrowed(spec) for spec in (*inputs, *(spec for part in parts for spec in part.outputs))}
     matched = [OutputMatch(name=n, sqnr_db=d.sqnr_db, largest_error=d.largest_error) for n, d in distances.items()]
     data_inputs = [s.with_shape([None, *s.shape[1:]]) if s.name in freed and s.shape else s for s in dataset.inputs]
-    is_judged_elsewhere = opened.validation or options.accuracy.mode == "off"
+    held_out = set() if opened.validation or options.accuracy.mode == "off" else set(found.held_out())
     result = GraphResult(
         source_format=source.format,
         wanted=replace(opened.wanted, inputs=data_inputs),
@@ -102,7 +103,8 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
         exported_batch=batching.freed_from,
         budgets=budgets,
         detections=evidence.boxes,
-        held_out=[] if is_judged_elsewhere else found.held_out(),
+        calibrating=[index for index in found.by_content() if index not in held_out],
+        held_out=sorted(held_out),
         report=GraphReport(feeds=len(evidence.feeds), outputs=matched),
         software=loaded_software(),
         warnings=progress.status.warnings,
@@ -110,16 +112,17 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
     write_record(workspace.graph_result_file, result)
 
 
-def _budgets(source: Source, options: Options) -> dict[str, OutputBudget]:
+def _budgets(source: Source, options: Options) -> dict[str, Budget]:
     blockers, given = Blockers(), options.accuracy.outputs
     known = [*source.outputs, *(alias for alias, name in source.aliases.items() if name in source.outputs)]
     names = resolve_names(list(given), known, "accuracy.outputs", source.outputs, blockers)
     blockers.raise_if_any()
-    own = {source.aliases.get(name, name): given[key] for key, name in names.items()}
-    return {name: own.get(name, OutputBudget()) for name in source.outputs}
+    own = {source.aliases.get(name, name): given[key].model_dump(exclude_none=True) for key, name in names.items()}
+    general = Budget(None, options.accuracy.max_drop, options.accuracy.min_sqnr_db)
+    return {name: replace(general, **own.get(name, {})) for name in source.outputs}
 
 
-def _evidence(opened: Opened, budgets: dict[str, OutputBudget]) -> Evidence:
+def _evidence(opened: Opened, budgets: dict[str, Budget]) -> Evidence:
     source, dataset = opened.source, opened.dataset
     batches = list(islice(dataset.batches(range(len(dataset)), 2), _MATCH_FEEDS))
     feeds = [batch.feed for batch in batches]
@@ -129,7 +132,7 @@ def _evidence(opened: Opened, budgets: dict[str, OutputBudget]) -> Evidence:
     return Evidence(list(feeds), answers, source.least_sqnr_db, _detections(source, budgets, answers))
 
 
-def _detections(source: Source, budgets: dict[str, OutputBudget], answers: Answers) -> Detections | None:
+def _detections(source: Source, budgets: dict[str, Budget], answers: Answers) -> Detections | None:
     named = [name for name, budget in budgets.items() if budget.kind == "detections"]
     if not named and not any("NonMaxSuppression" in op for op in source.op_types):
         return None

@@ -1,18 +1,18 @@
 """Opens a job's model and its datasets."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from service.datasets.dataset import Dataset, Wanted
 from service.datasets.formats import array_names, open_dataset
-from service.errors import about
 from service.graphs.cuts import USUAL_MINIMUM_SIZE
 from service.graphs.formats import open_model
 from service.graphs.source import Edges, Source
 from service.pipeline import shapes
+from service.pipeline.data import open_validation
 from service.pipeline.options import Options
 from service.pipeline.reading import working_reading
 from service.pipeline.workspace import Request
@@ -40,20 +40,6 @@ def open_source(request: Request, scratch: Path, selected: Mapping[str, Any] | N
     return open_model(request.model.path, request.model.filename, edges, scratch)
 
 
-def open_datasets(request: Request, wanted: Wanted, scratch: Path) -> tuple[Dataset, Dataset | None]:
-    """The calibration data, and the validation data if there is any."""
-    dataset = open_dataset(request.dataset.path, request.dataset.filename, wanted, scratch)
-    return dataset, _open_validation(request, wanted, dataset, scratch)
-
-
-def _open_validation(request: Request, wanted: Wanted, dataset: Dataset, scratch: Path) -> Dataset | None:
-    if request.validation is None:
-        return None
-    with about("the validation data"):
-        same = replace(wanted, preprocess=dataset.preprocess or wanted.preprocess)
-        return open_dataset(request.validation.path, request.validation.filename, same, scratch)
-
-
 def open_job(request: Request, scratch: Path) -> Opened:
     opened = _open(request, scratch, {})
     selected = _steady_values(opened, opened.source.branch_selectors())
@@ -69,7 +55,7 @@ def _open(request: Request, scratch: Path, selected: dict[str, Any]) -> Opened:
     wanted = Wanted(inputs, request.options.preprocess, source.format == "onnx", pinned=list(source.pinned))
     read = partial(open_dataset, request.dataset.path, request.dataset.filename, scratch=scratch)
     wanted, dataset = working_reading(read, wanted, source.run)
-    return Opened(source, wanted, dataset, _open_validation(request, wanted, dataset, scratch), selected)
+    return Opened(source, wanted, dataset, open_validation(request, wanted, dataset, scratch), selected)
 
 
 def _steady_values(opened: Opened, names: Sequence[str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
+from calibrators.findings import Kind
 from service.datasets.preprocess import Preprocess
 from service.engines.targets import TARGETS
 from service.errors import OctavoError, listing, nearest
@@ -33,8 +34,7 @@ Drop = Annotated[Number, Field(ge=0, le=1)]
 FreeLength = Annotated[Count | None, BeforeValidator(lambda length: None if length == -1 else length)]
 Target = Annotated[str, BeforeValidator(_known_target)]
 Precision = Literal["int8", "int8-weights", "fp16", "fp32"]
-Mode = Literal["enforce", "report", "off"]
-Kind = Literal["classes", "segmentation", "detections", "tensor"]
+Mode = Literal["repair", "enforce", "report", "off"]
 
 
 class InputOptions(Section):
@@ -46,10 +46,10 @@ class InputOptions(Section):
 
 
 class CalibrationOptions(Section):
-    method: Annotated[Literal["entropy"], AnyCase] = "entropy"
+    method: Annotated[Literal["entropy", "mse", "percentile", "minmax", "auto"], AnyCase] = "entropy"
     calibrator: Annotated[Literal["octavo"], AnyCase] = "octavo"
     batch_size: Count = Field(8, description="Samples per calibration batch. It does not change the ranges.")
-    correct: Literal[False] = False
+    correct: bool = Field(True, description="Fit weights and biases to their rounding, where that measures better.")
     exclude: Names = Field([], description="Names, scopes or shell-style patterns of layers that stay float.")
 
 
@@ -60,7 +60,7 @@ class OutputBudget(Section):
 
 
 class AccuracyOptions(Section):
-    mode: Annotated[Mode, AnyCase] = "report"
+    mode: Annotated[Mode, AnyCase] = "repair"
     max_drop: Drop = 0.01
     min_sqnr_db: Number = 20
     outputs: dict[str, OutputBudget] = {}

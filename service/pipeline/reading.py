@@ -10,12 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from calibrators.arrays import Array
+from calibrators.arrays import Array, Runner
 from service.datasets.binding import UnevenArrays
 from service.datasets.dataset import Dataset, Wanted
 from service.errors import OctavoError
 from service.graphs.match import compare
-from service.graphs.parts import Runner
 
 log = logging.getLogger(__name__)
 Reader = Callable[[Wanted], Dataset]

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from calibrators.arrays import Array
+from calibrators.arrays import Array, Runner
+from calibrators.chain import Chain
+from calibrators.simulation import Simulator
 from service.datasets.dataset import Dataset, Wanted
 from service.datasets.formats import open_dataset
 from service.errors import OctavoError, brief
 from service.files import describe_file
 from service.graphs.match import cannot_run
-from service.graphs.parts import Chain
+from service.graphs.parts import Part
 from service.pipeline.data import unlike_pinned
-from service.pipeline.manifest import MANIFEST, Manifest
+from service.pipeline.manifest import MANIFEST, Manifest, Segment
 from service.pipeline.options import Options
-from service.pipeline.segmenting import load_segment
 from service.tensors import shape_text
 
 _HINT = "Give a folder that `octavo convert` or `octavo pull` wrote, unchanged."
@@ -48,11 +49,19 @@ def open_for(manifest: Manifest, path: Path, scratch: Path) -> Dataset:
     return dataset
 
 
+def load_segment(folder: Path, segment: Segment) -> Runner:
+    """An engine's segment is simulated on CPU."""
+    path = folder / segment.graph
+    if segment.runtime == "tensorflow":
+        return Part("tensorflow", path.read_bytes(), segment.inputs, segment.outputs).load()
+    return Simulator(path, round_float16=segment.runtime == "tensorrt")
+
+
 def replay(
     folder: Path, manifest: Manifest, dataset: Dataset, warn: Callable[[str], None]
 ) -> Iterator[dict[str, Array]]:
     """The outputs for each batch, in the dataset's order."""
-    chain = Chain([load_segment(folder, segment, as_float=False) for segment in manifest.segments], [])
+    chain = Chain([load_segment(folder, segment) for segment in manifest.segments], [])
     profiles = {name: bounds for engine in manifest.engines for name, bounds in engine.profile.items()}
     for batch in dataset.batches(range(len(dataset)), manifest.options["max_batch_size"]):
         try:

@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from service.pipeline.options import Kind, Mode, Precision
+from calibrators.findings import Finding
+from service.pipeline.options import Mode, Precision
 
 REPORT = "report.json"
 
@@ -27,40 +28,70 @@ class FloatLayer(BaseModel):
     reason: str
 
 
+class Layer(BaseModel):
+    name: str
+    segment: str
+    op: str
+    share: float = Field(description="Its share of the model's multiply-adds.")
+    int8: bool
+    sqnr_db: float | None = Field(description="Its result beside float's on one batch, with all error before it.")
+    harm: float | None = Field(description="Its own share of the error, if a repair ranked the layers.")
+
+
+class TensorRange(BaseModel):
+    name: str
+    segment: str
+    range: float
+    largest: float
+    clipped_share: float
+
+
+class Stability(BaseModel):
+    """The ranges from half of the samples beside those from all."""
+
+    median_change: float
+    largest_change: float
+    most_changed: str
+    more_data_would_help: bool
+
+
+class Attempt(BaseModel):
+    recipe: str
+    error: float = Field(description="On calibration samples, in units of the budget.")
+
+
 class CalibrationReport(BaseModel):
     precision: Precision
-    method: str | None = Field(description="How ranges were chosen. Null if the precision has none.")
-    samples: int
-    int8_share: float
-    int8_layers: int
-    float_layers: list[FloatLayer] = Field(description="In an INT8 engine, the layers that stay float.")
-    fp32_layers: list[FloatLayer] = Field(description="Where FP16 was asked for, the operations that stay FP32.")
+    method: str | None = Field(None, description="How the graph's ranges were chosen. Null if it has none.")
+    cache_method: str | None = None
+    corrections: list[str] = []
+    samples: int = 0
+    int8_share: float = 0
+    int8_layers: int = 0
+    float_layers: list[FloatLayer] = Field([], description="In an INT8 engine, the layers that stay float.")
+    fp32_layers: list[FloatLayer] = Field([], description="Where FP16 was asked for, the operations that stay FP32.")
+    attempts: list[Attempt] = []
+    stability: Stability | None = None
+    layers: list[Layer] = []
+    tensors: list[TensorRange] = []
 
 
-class OutputAccuracy(BaseModel):
-    """One output of the quantized graph, simulated on CPU, beside the float graph's."""
-
-    name: str
-    kind: Kind
+class Measurement(BaseModel):
+    recipe: str
     passed: bool
-    summary: str
-    sqnr_db: float | None = Field(None, description="Null for detections, whose order may differ.")
-    largest_error: float | None = None
-    min_sqnr_db: float | None = None
-    drop: float | None = None
-    max_drop: float | None = None
-    agreement: float | None = Field(None, description="The share of choices that are the float model's.")
-    kl: float | None = None
-    top1_float: float | None = None
-    top1: float | None = None
+    outputs: list[Finding]
 
 
 class AccuracyReport(BaseModel):
+    """All of it is simulated on CPU."""
+
     mode: Mode
-    passed: bool | None
-    data: Literal["validation", "held_out", "calibration"] | None = Field(description="What was measured on.")
-    samples: int
-    outputs: list[OutputAccuracy]
+    passed: bool | None = None
+    data: Literal["validation", "held_out", "calibration"] | None = Field(None, description="What was measured on.")
+    samples: int = 0
+    outputs: list[Finding] = []
+    cache_route: Measurement | None = Field(None, description="An engine from the float graph and the cache.")
+    before_repair: list[Measurement] = Field([], description="The attempts that were judged before this one.")
 
 
 class Report(BaseModel):

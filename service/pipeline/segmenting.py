@@ -1,4 +1,4 @@
-"""Splits a model's parts into named segments, and loads those again as one chain."""
+"""Splits a model's parts into named segments."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ from pathlib import Path
 
 import onnx
 
-from calibrators.simulation import Simulator
 from service.engines.builder import UnbuildableGraph, UnreadableGraph, build_plan, parse_graph
 from service.errors import OctavoError
 from service.graphs.cuts import Worth, holds_layers
 from service.graphs.outside import summarize
-from service.graphs.parts import Part, Runner
+from service.graphs.parts import Part
 from service.graphs.probes import Probes
 from service.graphs.segments import Profile, Refusal, split
 from service.pipeline.manifest import Segment
@@ -82,14 +81,6 @@ def save(parts: Sequence[Part], segments: Sequence[Segment], folder: Path) -> No
     for part, segment in zip(parts, segments, strict=True):
         content = part.graph if isinstance(part.graph, bytes) else part.graph.SerializeToString()
         (folder / (segment.float_graph or segment.graph)).write_bytes(content)
-
-
-def load_segment(folder: Path, segment: Segment, *, as_float: bool) -> Runner:
-    """An engine's segment is simulated on CPU."""
-    path = folder / ((as_float and segment.float_graph) or segment.graph)
-    if segment.runtime == "tensorflow":
-        return Part("tensorflow", path.read_bytes(), segment.inputs, segment.outputs).load()
-    return Simulator(path, round_float16=not as_float)
 
 
 def _has_layers(part: Part) -> bool:

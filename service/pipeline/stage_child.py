@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import cast
 
 from service.errors import StageName, unexpected
@@ -17,9 +18,12 @@ _PR_SET_PDEATHSIG = 1
 
 
 def run_stage(stage: StageName, workspace: Workspace, progress: Progress) -> None:
-    # Imported by name, so that each child loads only its own stage's libraries.
-    module = importlib.import_module(f"service.pipeline.{stage}_stage")
-    module.run(read_record(workspace.request_file, Request), workspace, progress)
+    _module(stage).run(read_record(workspace.request_file, Request), workspace, progress)
+
+
+def _module(stage: StageName) -> ModuleType:
+    """Imported by name, so that each child loads only its own stage's libraries."""
+    return importlib.import_module(f"service.pipeline.{stage}_stage")
 
 
 def main() -> None:
@@ -28,9 +32,12 @@ def main() -> None:
     statuses = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # whatever a library prints belongs in the log
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("service").setLevel(logging.INFO)
+    for package in ("service", "calibrators"):
+        logging.getLogger(package).setLevel(logging.INFO)
     progress = Progress(lambda status: print(status.model_dump_json(), file=statuses, flush=True))
     try:
+        _module(stage)
+        sys.stdin.read()  # it is closed when it is this stage's turn
         run_stage(stage, Workspace(root), progress)
     except Exception as error:
         failure = unexpected(error, stage)

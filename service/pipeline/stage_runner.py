@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 import service
@@ -23,13 +23,20 @@ _LONGEST_LINE = 1 << 22
 
 
 async def run_in_child(
-    stage: StageName, workspace: Workspace, on_status: Callable[[StageStatus], None], on_log: Callable[[str], None]
+    stage: StageName,
+    workspace: Workspace,
+    on_status: Callable[[StageStatus], None],
+    on_log: Callable[[str], None],
+    turn: Callable[[], Awaitable[object]] | None = None,
 ) -> StageStatus:
-    """Returns the last status, which has a `failure` unless the stage succeeded. Cancelling kills the child."""
+    """Returns the last status, which has a `failure` unless the stage succeeded. Cancelling kills the child.
+
+    With `turn`, the child loads its libraries at once, and starts its work when that returns.
+    """
     package_root = Path(service.__file__).parent.parent
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-I", "-c", _PROGRAM, package_root, stage, workspace.root, str(os.getpid())),
-        stdin=asyncio.subprocess.DEVNULL,
+        stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
         env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "TMPDIR": str(workspace.scratch)},
@@ -51,8 +58,14 @@ async def run_in_child(
             last_log.append(line)
             on_log(line)
 
+    async def start() -> None:
+        if turn is not None:
+            await turn()
+        if child.stdin is not None:
+            child.stdin.close()
+
     try:
-        await asyncio.gather(follow_statuses(), follow_log(), child.wait())
+        await asyncio.gather(start(), follow_statuses(), follow_log(), child.wait())
     finally:
         if child.returncode is None:
             with contextlib.suppress(ProcessLookupError):

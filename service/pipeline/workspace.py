@@ -7,10 +7,11 @@ from typing import TypeVar
 from pydantic import BaseModel, JsonValue
 
 from calibrators.detections import Detections
+from calibrators.findings import Budget
 from service.datasets.dataset import Wanted
 from service.datasets.preprocess import Preprocess
 from service.pipeline.manifest import Segment
-from service.pipeline.options import Options, OutputBudget
+from service.pipeline.options import Options
 from service.pipeline.report import GraphReport
 from service.tensors import ShapeRange, TensorSpec
 
@@ -49,8 +50,10 @@ class GraphResult(BaseModel):
     max_batch_size: int
     exported_batch: int | None
     """The only batch that the original takes, if the engine's was freed."""
-    budgets: dict[str, OutputBudget]
+    budgets: dict[str, Budget]
     detections: Detections | None
+    calibrating: list[int]
+    """In an order that depends only on their content."""
     held_out: list[int]
     report: GraphReport
     software: dict[str, str]

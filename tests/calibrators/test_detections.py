@@ -28,7 +28,7 @@ def detections(order=(0, 1, 2), scores=(0.9, 0.6, 0.31), classes=(1, 2, 1), shif
 def test_the_drop_is_the_weight_of_boxes_lost_or_gained(result, drop):
     meter = BoxMeter(find_detections([detections()], "abc"))
     meter.add(detections(), result)
-    assert (meter.drop, meter.confident_boxes) == (pytest.approx(drop), 3)
+    assert (meter.drop.value, meter.confident_boxes) == (pytest.approx(drop), 3)
 
 
 def test_layouts_are_told_by_shape_and_value():

@@ -4,7 +4,7 @@ import pytest
 from calibrators.cache import format_cache
 from calibrators.entropy import BINS, LEVELS, divergences
 from calibrators.histogram import Histogram
-from calibrators.scales import activation_ranges
+from calibrators.methods import activation_ranges
 from tests.support.models import noise
 
 

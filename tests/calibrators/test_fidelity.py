@@ -58,3 +58,10 @@ def test_an_output_gone_constant_is_a_fault_however_close():
 
 def test_a_new_nan_is_a_fault():
     assert "NaN" in measured(noise(2, 3), noise(2, 3) * np.float32([1, np.nan, 1])).fault
+
+
+def test_the_uncertainty_is_the_standard_error_over_samples():
+    ids = np.zeros((50, 4, 5), np.int64)
+    changed = np.random.default_rng(0).random((50, 1, 1)) > np.random.default_rng(1).random(ids.shape)
+    per_sample = changed.mean(axis=(1, 2))
+    assert measured(ids, ids + changed).uncertainty == pytest.approx(per_sample.std(ddof=1) / np.sqrt(50))

@@ -4,10 +4,10 @@ import pytest
 
 from calibrators.collector import Collector
 from calibrators.graph_view import GraphView, attribute
-from calibrators.placement import place
+from calibrators.methods import activation_ranges
+from calibrators.placement import excluded, place
 from calibrators.qdq import insert_qdq
 from calibrators.qdq_rules import qdq_faults
-from calibrators.scales import activation_ranges
 from tests.support.models import classifier, graph, noise, op_types
 
 W = (4, 4, 1, 1)
@@ -17,7 +17,7 @@ def quantize(model, shape=(16, 4, 6, 6), exclude=()):
     collector = Collector(model)
     collector({"x": noise(*shape)})
     ranges = activation_ranges(collector.statistics.histograms)
-    quantized = insert_qdq(model, place(model.graph, ranges, exclude), ranges)
+    quantized = insert_qdq(model, place(model.graph, ranges, excluded(model.graph, exclude)), ranges)
     onnx.checker.check_model(quantized)
     assert qdq_faults(quantized) == []
     return quantized

@@ -20,7 +20,7 @@ def test_calibrated_on_one_scale_and_used_on_another(tmp_path):
         tf.nn.softmax(dense(tf.reduce_mean(features, [1, 2]) * 20, 5, "logits"), name="y")
     used = tinted(32, 8, seed=5) / 255
     assert len(set(answers(graph, {"x:0": used}, ["y:0"])["y:0"].argmax(1))) > 1
-    failure = refusal(convert, tmp_path, graph, {"x": tinted(32, 8)}, {"x": used}, accuracy={"mode": "enforce"})
+    failure = refusal(convert, tmp_path, graph, {"x": tinted(32, 8)}, {"x": used})
     assert failure.code == "data_scale_mismatch"
     assert ("0..255 in the calibration" in failure.message, "0..1 in the validation" in failure.message) == (True, True)
 

@@ -1,0 +1,43 @@
+"""Scores any tool's Q/DQ graph on a case's validation samples, which no tool has seen."""
+
+import numpy as np
+import onnx
+
+from calibrators.collector import Collector
+from calibrators.fidelity import OutputMeter
+from calibrators.graph_view import GraphView
+from calibrators.simulation import Simulator
+
+
+def feeds(model, data):
+    batch = model.graph.input[0].type.tensor_type.shape.dim[0].dim_value or 8
+    for at in range(0, len(data["labels"]), batch):
+        yield {value.name: data[value.name.removesuffix(":0")][at : at + batch] for value in model.graph.input}
+
+
+def answers(model, data):
+    run = Simulator(model)
+    return np.concatenate([next(iter(run(feed).values())) for feed in feeds(model, data)])
+
+
+def int8_share(model, data):
+    collector, view = Collector(model), GraphView(model.graph)
+    collector({name: values[:1] for name, values in next(feeds(model, data)).items()})
+
+    def is_int8(name):
+        while move := view.made_by(name, "Cast", "Flatten", "Reshape", "Transpose"):
+            name = move.input[0]
+        return view.made_by(name, "DequantizeLinear") is not None
+
+    work = collector.statistics.multiply_adds
+    return sum(work[name] for name in work if all(map(is_int8, view.producers[name].input[:2]))) / work.total()
+
+
+def score(case, model):
+    data = dict(np.load(case / "validation.npz"))
+    if not (case / "float.npy").exists():
+        np.save(case / "float.npy", answers(onnx.load(case / "model.onnx"), data))
+    meter = OutputMeter("classes")
+    meter.add(np.load(case / "float.npy"), answers(model, data), samples=len(data["labels"]), labels=data["labels"])
+    found = meter.result()
+    return {"kl": found.kl, "top1": found.top1, "top1_float": found.top1_float, "int8_share": int8_share(model, data)}

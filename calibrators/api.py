@@ -1,0 +1,129 @@
+"""Quantizes one ONNX graph, with no service around it."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from calibrators.arrays import Array, Batch, Feed
+from calibrators.cache import cacheable, format_cache
+from calibrators.chain import Series
+from calibrators.collector import Collector
+from calibrators.examiner import Examiner
+from calibrators.findings import Budget, Finding, Method
+from calibrators.graph_view import copy_of, opset_of
+from calibrators.methods import METHODS
+from calibrators.outcome import settle
+from calibrators.quantizer import Quantized, Recipe
+from calibrators.samples import Samples, held_out
+from calibrators.search import Search, Settings
+
+_FIRST_OPSET_WITH_AXIS = 13
+
+
+@dataclass(frozen=True)
+class Result:
+    model: onnx.ModelProto
+    """The Q/DQ graph."""
+    cache: bytes
+    """A TensorRT calibration cache for the float graph that was given."""
+    int8_share: float
+    float_layers: dict[str, str]
+    """Why each stays float, by the name of its output."""
+    findings: list[Finding]
+    """Each output, simulated on CPU."""
+
+    @property
+    def passed(self) -> bool:
+        return all(finding.passed for finding in self.findings)
+
+
+def quantize(
+    model: onnx.ModelProto | str | os.PathLike[str],
+    feeds: Sequence[Feed],
+    *,
+    validation: Sequence[Feed] = (),
+    method: Method | Literal["auto"] = "entropy",
+    correct: bool = True,
+    exclude: Sequence[str] = (),
+    budget: Budget | Mapping[str, Budget] = Budget(),  # noqa: B008 - it is frozen
+    repair: bool = True,
+) -> Result:
+    """Each feed is one batch, by input name. Without `validation`, a quarter of the feeds is held out to judge on."""
+    model = _prepared(model if isinstance(model, onnx.ModelProto) else onnx.load(model))
+    outputs = [value.name for value in model.graph.output]
+    if method != "auto" and method not in METHODS:
+        raise ValueError(f"method is {method!r}, and should be auto or one of {', '.join(METHODS)}")
+    if not isinstance(budget, Budget) and (unknown := budget.keys() - set(outputs)):
+        raise ValueError(f"budget names {sorted(unknown)}, and the outputs are {outputs}")
+    budgets = {name: budget if isinstance(budget, Budget) else budget.get(name, Budget()) for name in outputs}
+    digests = [_digest(model, feed, f"feed {at}") for at, feed in enumerate(feeds)]
+    if not digests:
+        raise ValueError("there are no feeds to calibrate on")
+    for at, feed in enumerate(validation):
+        _digest(model, feed, f"validation feed {at}")
+    spared = [] if validation else held_out(digests)
+    order = sorted(set(range(len(feeds))) - set(spared), key=digests.__getitem__)
+
+    collector, series = Collector(model), Series([model], outputs)
+    for at in order:
+        collector(feeds[at])
+    settings = Settings(method, correct, [exclude] if isinstance(exclude, str) else exclude)
+    search = Search(series, [collector.statistics], Samples(order, partial(_batches, feeds)), settings, budgets)
+    del collector
+    judged = partial(_batches, validation or feeds, range(len(validation)) if validation else spared or order)
+    examiner = Examiner(series, judged, budgets)
+
+    def judge(engines: list[Quantized]) -> list[Finding]:
+        return examiner.examine([engines[0].model]).findings()
+
+    outcome = settle(search, judge, repair=repair)
+    (engine,) = outcome.candidate.engines
+    (plain,) = search.build(Recipe(search.cache_method, float_layers=outcome.candidate.recipe.float_layers))
+    wanted = cacheable(model.graph, plain.placement)
+    return Result(
+        model=engine.model,
+        cache=format_cache({name: largest for name, largest in plain.ranges.items() if name in wanted}),
+        int8_share=search.int8_share([engine]),
+        float_layers={engine.original_name(name): why for name, why in engine.placement.float_layers.items()},
+        findings=outcome.findings,
+    )
+
+
+def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
+    if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in original.graph.node):
+        raise ValueError("the model already has Q/DQ nodes; give the float model")
+    model = copy_of(original)
+    model.ir_version, weights = max(model.ir_version, 4), {tensor.name for tensor in model.graph.initializer}
+    for at in reversed(range(len(model.graph.input))):
+        if model.graph.input[at].name in weights:
+            del model.graph.input[at]
+    if opset_of(model) < _FIRST_OPSET_WITH_AXIS:
+        return onnx.version_converter.convert_version(model, _FIRST_OPSET_WITH_AXIS)
+    return model
+
+
+def _digest(model: onnx.ModelProto, feed: Feed, label: str) -> bytes:
+    digest = hashlib.sha256()
+    for value in model.graph.input:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        array = feed.get(value.name) if isinstance(feed, Mapping) else None
+        if not isinstance(array, np.ndarray) or array.dtype != dtype:
+            raise ValueError(f"{label} should be a dict with a {dtype} array for the input {value.name!r}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{label} has a NaN or an infinity in {value.name!r}")
+        digest.update(array.tobytes())
+    return digest.digest()
+
+
+def _batches(feeds: Sequence[Feed], indices: Sequence[int], _size: int = 0) -> Iterator[Batch]:
+    for at in indices:
+        feed: dict[str, Array] = dict(feeds[at])
+        lengths = {len(values) for values in feed.values() if values.ndim}
+        samples = lengths.pop() if len(lengths) == 1 else 1
+        yield Batch(feed, at, samples, samples, None)

@@ -1,0 +1,45 @@
+"""Looks inside a quantized graph: where its error grows, and what its ranges cut off."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from calibrators.arrays import Feed
+from calibrators.distance import Distance
+from calibrators.graph_view import GraphView
+from calibrators.quantizer import Quantized
+from calibrators.simulation import Simulator
+
+
+@dataclass(frozen=True)
+class Clipping:
+    range: float
+    largest: float
+    clipped_share: float
+
+
+def layer_sqnr(quantized: Quantized, feed: Feed) -> dict[str, float]:
+    """How close each layer's result is to float, with the error of all before it. By its name in the float graph."""
+    view, results = GraphView(quantized.twin.graph), {}
+    for name in (*quantized.placement.layers, *quantized.placement.float_layers):
+        results[name] = name
+        # A refit makes a layer's own result differ on purpose, to cancel errors in what is added to it.
+        while (adder := view.sole_consumer(results[name])) is not None and adder.op_type == "Add":
+            results[name] = adder.output[0]
+    expose = sorted(set(results.values()) - view.outputs)
+    expected, actual = (Simulator(model, expose=expose)(feed) for model in (quantized.twin, quantized.model))
+    found = {}
+    for name, result in results.items():
+        distance = Distance()
+        distance.add(expected[result], actual[result])
+        found[quantized.original_name(name)] = distance.sqnr_db
+    return found
+
+
+def clipping(quantized: Quantized) -> Mapping[str, Clipping]:
+    """For each INT8 activation. A recentred one is described as it was before, from zero up."""
+    found = {}
+    for name in sorted(quantized.placement.activations):
+        source = name if name in quantized.histograms else name.rpartition("/centred")[0]
+        histogram, largest = quantized.histograms[source], quantized.ranges[source]
+        found[name] = Clipping(largest, histogram.largest, histogram.share_above(largest))
+    return found

@@ -1,0 +1,64 @@
+"""Measures how much each INT8 layer, on its own, adds to a graph's error."""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import onnx
+
+from calibrators.arrays import Batch
+from calibrators.findings import Budget
+from calibrators.gate import Gate, part_key
+from calibrators.joined_outputs import joined_outputs
+from calibrators.placement import Placement
+from calibrators.qdq import insert_qdq
+from calibrators.simulation import Simulator
+from calibrators.stepper import Batches, Stepper, piece
+
+# With more layers, neighbours are measured together.
+MOST_MEASUREMENTS = 64
+
+
+def layer_harm(
+    model: onnx.ModelProto,
+    placement: Placement,
+    ranges: Mapping[str, float],
+    feeds: Batches,
+    budgets: Mapping[str, Budget],
+    advance: Callable[[], None],
+) -> dict[str, dict[str, float]]:
+    """By layer and then by output, the load on that output's budget when only that layer is INT8."""
+    nodes, outputs = list(model.graph.node), [value.name for value in model.graph.output]
+    starts = [at for at, node in enumerate(nodes) if node.output[0] in placement.layers]
+    groups = [
+        group.tolist() for group in np.array_split(starts, min(len(starts), MOST_MEASUREMENTS) or 1) if len(group)
+    ]
+    joined = joined_outputs(model)
+    made = {name for node in nodes for name in node.output}
+    reference = Simulator(
+        model, expose=sorted({n for found in joined.values() for n in found.sources} & made - set(outputs))
+    )
+    expected = Batches()
+    for feed in feeds:
+        values = {**feed, **reference(feed)}
+        numbers = {part_key(name): found.part_numbers(values) for name, found in joined.items()}
+        expected.append({name: values[name].copy() for name in outputs} | numbers)
+    del reference
+
+    stepper, harm = Stepper(model, feeds), dict[str, dict[str, float]]()
+    for group, end in zip(groups, [*(later[0] for later in groups[1:]), len(nodes)], strict=False):
+        stepper.run_to(group[0])
+        own = {node.output[0] for node in nodes[group[0] : end]}
+        pending = [name for name in outputs if name not in stepper.values.columns]
+        rest = piece(model, nodes[group[0] :], stepper.values[0], pending)
+        alone = Placement({key: positions for key, positions in placement.inputs.items() if key in own})
+        run = Simulator(insert_qdq(rest, alone, ranges))
+        gate = Gate(
+            {name: budgets.get(name, Budget("tensor")) for name in pending}, {n: j.parts for n, j in joined.items()}
+        )
+        for inputs, answer in zip(stepper.values, expected, strict=True):
+            rows = len(np.atleast_1d(answer[pending[0]]))
+            gate.add(Batch({}, 0, max(rows, 1), max(rows, 1), None), answer, run(inputs))
+        shared = {name: load / len(group) for name, load in gate.loads().items()}
+        harm |= {nodes[at].output[0]: shared for at in group}
+        advance()
+    return harm

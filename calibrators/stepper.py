@@ -1,0 +1,120 @@
+"""Runs a graph a few nodes at a time over many batches, so that it can be changed on the way."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+import onnx
+from onnx import NodeProto, helper
+
+from calibrators.arrays import Array, Feed
+from calibrators.graph_view import reads
+from calibrators.simulation import Simulator
+
+_BYTES_IN_MEMORY = 1 << 26
+
+
+@dataclass(frozen=True)
+class _OnDisk:
+    file: IO[bytes]
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[np.generic]
+
+
+class Column:
+    """One tensor's value for each batch. Past a fixed size they go to a temporary file."""
+
+    def __init__(self) -> None:
+        self._values: list[Array | _OnDisk] = []
+        self._bytes = 0
+        self._file: IO[bytes] | None = None
+
+    def append(self, value: Array) -> None:
+        self._bytes += value.nbytes
+        if self._bytes <= _BYTES_IN_MEMORY or value.dtype == object:
+            self._values.append(value)
+            return
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the column
+        self._values.append(_OnDisk(self._file, self._file.seek(0, 2), value.shape, value.dtype))
+        self._file.write(np.ascontiguousarray(value).data)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, batch: int) -> Array:
+        if not isinstance(stored := self._values[batch], _OnDisk):
+            return stored
+        value = np.empty(stored.shape, stored.dtype)
+        stored.file.seek(stored.offset)
+        stored.file.readinto(value.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        return value
+
+    def __del__(self) -> None:
+        if self._file is not None:
+            self._file.close()
+
+
+class Batches(Sequence[Feed]):
+    """Named tensors for each of several batches."""
+
+    def __init__(self, columns: dict[str, Column] | None = None) -> None:
+        self.columns = columns or {}
+
+    def append(self, feed: Feed) -> None:
+        for name, value in feed.items():
+            self.columns.setdefault(name, Column()).append(value)
+
+    def only(self, names: Sequence[str]) -> "Batches":
+        return Batches({name: self.columns[name] for name in names if name in self.columns})
+
+    def __len__(self) -> int:
+        return max(map(len, self.columns.values()), default=0)
+
+    def __getitem__(self, batch: int) -> dict[str, Array]:  # type: ignore[override]
+        return {name: column[batch] for name, column in self.columns.items()}
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        return (self[batch] for batch in range(len(self)))
+
+
+class Stepper:
+    """`values` holds every tensor that was computed and is still needed. Weights are read as late as can be."""
+
+    def __init__(self, model: onnx.ModelProto, feeds: Batches) -> None:
+        self._model, self._nodes = model, list(model.graph.node)
+        self._position = 0
+        self._last_read = {name: at for at, node in enumerate(self._nodes) for name in reads(node)}
+        self._last_read |= {value.name: len(self._nodes) for value in model.graph.output}
+        self.values, self._count = Batches(dict(feeds.columns)), len(feeds)
+
+    def run_to(self, end: int, watched: str = "", watch: Callable[[int, Array], None] | None = None) -> None:
+        """Runs the nodes before position `end`. `watch` gets each batch's value of one tensor among them."""
+        nodes, self._position = self._nodes[self._position : end], end
+        made = [name for node in nodes for name in node.output if name]
+        kept = [name for name in made if self._last_read.get(name, -1) >= end]
+        if outputs := list(dict.fromkeys([*kept, *filter(None, [watched])])):
+            inputs = self.values.only([name for node in nodes for name in reads(node)])
+            run = Simulator(piece(self._model, nodes, inputs[0], outputs), reuse_memory=False)
+            for batch in range(self._count):
+                results = run(inputs[batch])
+                if watch is not None:
+                    watch(batch, results[watched])
+                self.values.append({name: results[name] for name in kept})
+        self.values = self.values.only([name for name in self.values.columns if self._last_read.get(name, -1) >= end])
+
+
+def piece(model: onnx.ModelProto, nodes: Sequence[NodeProto], example: Feed, outputs: Sequence[str]) -> onnx.ModelProto:
+    """Some of a model's nodes as a model that is fed tensors like those of `example`."""
+    used = {name for node in nodes for name in reads(node)}
+    part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    part.graph.name = "piece"
+    part.graph.node.extend(nodes)
+    part.graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in used)
+    for name, value in example.items():
+        kind = helper.np_dtype_to_tensor_dtype(value.dtype)
+        part.graph.input.append(helper.make_tensor_value_info(name, kind, [None] * value.ndim))
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
+    return part

@@ -1,0 +1,55 @@
+"""Describes a search's outcome for the report, and writes its caches."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from calibrators import diagnosis
+from calibrators.cache import cacheable, format_cache
+from calibrators.graph_view import GraphView, layer_name
+from calibrators.quantizer import Quantized
+from calibrators.scales import scale_for
+from calibrators.search import Candidate, Search
+from service.pipeline.manifest import Segment
+from service.pipeline.report import Attempt, CalibrationReport, FloatLayer, Layer, TensorRange
+
+
+def write_cache(plain: Quantized, segment: Segment, folder: Path) -> None:
+    wanted = cacheable(plain.twin.graph, plain.placement)
+    ranges = {name: largest for name, largest in plain.ranges.items() if name in wanted}
+    (folder / f"{segment.name}.cache").write_bytes(format_cache(ranges))
+    scales = {name: {"range": largest, "scale": float(scale_for(largest))} for name, largest in ranges.items()}
+    (folder / f"{segment.name}.scales.json").write_text(json.dumps({"format": 1, "tensors": scales}, indent=2) + "\n")
+
+
+def describe(
+    report: CalibrationReport, search: Search, chosen: Candidate, segments: Sequence[Segment], measured: bool
+) -> None:
+    recipe, is_int8 = chosen.recipe, report.precision == "int8"
+    report.corrections = ["equalization", "recentring"] * bool(recipe.equalize) + [*filter(None, [recipe.correction])]
+    report.attempts = [Attempt(recipe=str(tried), error=error) for tried, error in search.tried]
+    if is_int8:
+        report.method, report.cache_method = recipe.method, search.cache_method
+        report.int8_share = min(search.int8_share(chosen.engines), 1)
+        report.int8_layers = sum(len(engine.placement.layers) for engine in chosen.engines)
+    examples, all_harm = search.example if measured else [], sum(search.harm.values())
+    for at, (segment, engine, quantizer) in enumerate(zip(segments, chosen.engines, search.quantizers, strict=True)):
+        producers = GraphView(quantizer.model.graph).producers
+        reasons = {engine.original_name(name): why for name, why in engine.placement.float_layers.items()}
+        report.float_layers += [FloatLayer(name=layer_name(producers[n]), reason=why) for n, why in reasons.items()]
+        closeness = diagnosis.layer_sqnr(engine, examples[at][0]) if measured else {}
+        report.layers += [
+            Layer(
+                name=layer_name(producers[name]),
+                segment=segment.name,
+                op=producers[name].op_type,
+                share=work / search.work,
+                int8=is_int8 and name not in reasons,
+                sqnr_db=closeness.get(name),
+                harm=search.harm[name] / all_harm if all_harm and name in search.harm else None,
+            )
+            for name, work in quantizer.statistics.multiply_adds.items()
+        ]
+        clipping = diagnosis.clipping(engine).items()
+        report.tensors += [TensorRange(name=name, segment=segment.name, **asdict(found)) for name, found in clipping]

@@ -1,0 +1,151 @@
+import numpy as np
+import pytest
+
+from calibrators.collector import Collector
+from calibrators.equalize import Equalizer
+from calibrators.graph_view import GraphView
+from calibrators.linear_layer import LinearLayer
+from calibrators.qdq_rules import qdq_faults
+from calibrators.quantizer import Quantizer, Recipe
+from calibrators.rounding import fit_and_round
+from calibrators.simulation import Simulator
+from calibrators.stepper import Batches
+from tests.support.jobs import sqnr
+from tests.support.models import graph, noise, op_types
+
+
+def uneven(*shape):
+    """Weights whose output channels differ a hundredfold in size."""
+    return noise(*shape, seed=sum(shape)) * np.geomspace(0.01, 1, shape[0], dtype=np.float32).reshape(
+        -1, *[1] * (len(shape) - 1)
+    )
+
+
+NETWORKS = {
+    "separable": graph(
+        """(float[N,8,6,6] x) => (float[N,4,6,6] y) {
+            a = Conv(x, w1, b1)
+            b = Relu(a)
+            c = Conv<group=16, pads=[1,1,1,1]>(b, w2)
+            d = Clip(c, zero, six)
+            y = Conv(d, w3)
+        }""",
+        w1=uneven(16, 8, 1, 1),
+        b1=uneven(16),
+        w2=uneven(16, 1, 3, 3)[::-1] * 10,
+        w3=(4, 16, 1, 1),
+        zero=np.float32(0),
+        six=np.float32(6),
+    ),
+    "residual": graph(
+        """(float[N,8,6,6] x) => (float[N,5] y) {
+            a = Conv(x, w1)
+            skip = Relu(a)
+            b = Conv<pads=[1,1,1,1]>(skip, w2)
+            sum = Add(b, skip)
+            joined = Concat<axis=1>(sum, skip)
+            pooled = GlobalAveragePool(joined)
+            flat = Flatten(pooled)
+            y = Gemm(flat, w3)
+        }""",
+        w1=uneven(8, 8, 1, 1),
+        w2=uneven(8, 8, 3, 3) / 4,
+        w3=np.tile(uneven(8, 5)[::-1], (2, 1)),
+    ),
+    "transformer": graph(
+        """(float[N,8,6,6] x) => (float[N,8,6,4] y) {
+            a = MatMul(x, w1)
+            normed = LayerNormalization(a, gain)
+            b = MatMul(normed, w2)
+            y = Add(b, bias)
+        }""",
+        w1=(6, 16),
+        gain=np.float32([60] + [1] * 15),
+        w2=noise(16, 4) / np.float32([[60]] + [[1]] * 15),
+        bias=noise(4),
+    ),
+}
+
+
+def feeds(seed=0):
+    found = Batches()
+    for at in range(16):
+        found.append({"x": noise(8, 8, 6, 6, seed=seed + at)})
+    return found
+
+
+def quantizer(model):
+    collector = Collector(model)
+    for feed in feeds():
+        collector(feed)
+    return Quantizer(model, collector.statistics, feeds)
+
+
+def closeness(model, other):
+    feed = feeds(seed=100)[0]
+    return sqnr(Simulator(model)(feed)["y"], Simulator(other)(feed)["y"])
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_equalizing_keeps_the_float_answers_and_brings_int8_closer(name):
+    model = NETWORKS[name]
+    equalized, _ = Equalizer(model, set(GraphView(model.graph).producers), feeds()).equalized(0.6)
+    assert sqnr(*(Simulator(graph_)(feeds()[0])["y"] for graph_ in (model, equalized))) > 100
+
+    plain, balanced = (quantizer(model).build(Recipe("minmax", "rounding", strength)) for strength in (0, 0.6))
+    assert qdq_faults(balanced.model) == []
+    assert closeness(model, balanced.model) > closeness(model, plain.model) + 3
+
+
+def test_a_relu_that_no_layer_pads_uses_all_256_levels():
+    model = graph(
+        "(float[N,8,6,6] x) => (float[N,4,6,6] y) { a = Conv(x, w1) b = Relu(a) y = Conv(b, w2) }",
+        w1=(8, 8, 1, 1),
+        w2=(4, 8, 1, 1),
+    )
+    built = quantizer(model).build(Recipe("minmax", "rounding", 0.6))
+    (name,) = (
+        node.output[0]
+        for node in built.model.graph.node
+        if node.op_type == "QuantizeLinear" and node.input[0].startswith("a")
+    )
+    integers = np.concatenate([Simulator(built.model, expose=[name])(feed)[name] for feed in feeds()])
+    assert (integers.min(), integers.max(), "Relu" in op_types(built.model)) == (-128, 127, False)
+    assert sqnr(*(Simulator(graph_)(feeds()[0])["y"] for graph_ in (model, built.twin))) > 100
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        "pads=[1,0,2,1], strides=[2,1]",
+        "dilations=[2,1], group=2",
+        'auto_pad="SAME_UPPER", strides=[2,2]',
+        'auto_pad="SAME_LOWER"',
+    ],
+)
+def test_a_convolution_is_its_weights_times_its_input_rows(attributes):
+    weights = noise(6, 2 if "group" in attributes else 4, 3, 2)
+    model = graph(f"(float[N,4,7,6] x) => (float[N,6,H,W] y) {{ y = Conv<{attributes}>(x, w) }}", w=weights)
+    layer, x = LinearLayer.of(GraphView(model.graph), model.graph.node[0]), noise(3, 4, 7, 6)
+    y = Simulator(model)({"x": x})["y"]
+    places = np.arange(y.size // 6)
+    product = weights.reshape(layer.groups, 6 // layer.groups, -1) @ layer.input_rows(x, (3, 2), y.shape[2:], places)
+    assert sqnr(layer.output_rows(y, places), product) > 100
+
+
+def test_rounding_lands_on_the_grid_and_beats_the_nearest_on_new_inputs():
+    def inputs(seed):  # correlated, and not centred
+        return (noise(700, 40) @ noise(40, 4000, seed=seed) + noise(700, 4000, seed=seed + 1) + 5)[None]
+
+    weights = noise(1, 8, 700)
+    scales = np.abs(weights).max(axis=2) / 127
+    rounded, shift = fit_and_round(weights, scales, inputs(2), None, has_bias=True)
+    integers, nearest = rounded / scales[..., None], np.rint(weights / scales[..., None]) * scales[..., None]
+    assert np.allclose(integers, np.rint(integers).clip(-127, 127), atol=1e-3)
+    fresh = inputs(4)
+    assert sqnr(weights @ fresh, rounded @ fresh + shift[..., None]) > sqnr(weights @ fresh, nearest @ fresh) + 6
+
+
+def test_values_past_the_memory_limit_come_back_from_disk(monkeypatch):
+    monkeypatch.setattr("calibrators.stepper._BYTES_IN_MEMORY", 20000)
+    assert all(np.array_equal(feed["x"], noise(8, 8, 6, 6, seed=at)) for at, feed in enumerate(feeds()))
