@@ -16,7 +16,7 @@ from calibrators.chain import Series
 from calibrators.collector import Collector
 from calibrators.examiner import Examiner
 from calibrators.findings import Budget, Finding, Method
-from calibrators.graph_view import copy_of, opset_of
+from calibrators.graph_view import GraphView, copy_of, opset_of, set_nodes
 from calibrators.methods import METHODS
 from calibrators.outcome import settle
 from calibrators.quantizer import Quantized, Recipe
@@ -103,9 +103,24 @@ def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
     for at in reversed(range(len(model.graph.input))):
         if model.graph.input[at].name in weights:
             del model.graph.input[at]
+    _lift_constants(model.graph)
     if opset_of(model) < _FIRST_OPSET_WITH_AXIS:
         return onnx.version_converter.convert_version(model, _FIRST_OPSET_WITH_AXIS)
     return model
+
+
+def _lift_constants(graph: onnx.GraphProto) -> None:
+    """Exporters also store weights in Constant nodes, and share equal ones through Identity nodes."""
+    view, nodes = GraphView(graph), []
+    values: dict[str, Array] = {}
+    for node in graph.node:
+        source = node.input[0] if node.op_type == "Identity" else node.output[0]
+        if node.output[0] not in view.outputs and (source in values or view.is_constant(source)):
+            values[node.output[0]] = values[source] if source in values else view.constant(source)
+        else:
+            nodes.append(node)
+    set_nodes(graph, nodes)
+    graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in values.items())
 
 
 def _digest(model: onnx.ModelProto, feed: Feed, label: str) -> bytes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from calibrators.findings import Finding
 from calibrators.quantizer import Quantized
+from calibrators.repair import repairs
 from calibrators.search import Candidate, Search
 
 Judge = Callable[[list[Quantized]], list[Finding]]
@@ -29,7 +30,7 @@ def settle(search: Search, judge: Judge, *, repair: bool) -> Outcome:
     outcome = start = Outcome(first, judge(first.engines))
     if not repair or (start.holds() and (first.holds() or start.holds(_CLEAR_MARGIN))):
         return start
-    for candidate in search.repairs(first):
+    for candidate in repairs(search, first):
         earlier = [*outcome.missed, (replace(outcome.candidate, engines=[]), outcome.findings)]
         outcome = Outcome(candidate, judge(candidate.engines), earlier)
         if outcome.holds():

@@ -65,7 +65,8 @@ def _rows(
     inputs, targets, random = [], [], np.random.default_rng(0)
 
     def take(batch: int, outputs: Array) -> None:
-        count = outputs.size // shape[0]
+        if not (count := outputs.size // shape[0]):
+            return
         places = np.sort(random.choice(count, min(count, per_batch), replace=False))
         wanted = layer.output_rows(outputs, places) - np.resize(layer.bias(view), shape[0]).reshape(layer.groups, -1, 1)
         if skips and (exact := skips[0][batch]).shape == (actual := skips[1][batch]).shape == outputs.shape:
@@ -74,7 +75,7 @@ def _rows(
         targets.append(wanted)
 
     reference.run_to(end, layer.node.output[0], take)
-    return np.concatenate(inputs, axis=2), np.concatenate(targets, axis=2)
+    return (np.concatenate(inputs, axis=2), np.concatenate(targets, axis=2)) if inputs else (np.empty(0), np.empty(0))
 
 
 def _skips(view: GraphView, layer: LinearLayer, reference: Stepper, stepper: Stepper) -> list[Column]:

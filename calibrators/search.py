@@ -2,9 +2,8 @@
 
 import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal
 
@@ -13,10 +12,8 @@ from calibrators.collector import Statistics
 from calibrators.detections import Detections
 from calibrators.examiner import Examiner
 from calibrators.findings import Budget, Finding, Method
-from calibrators.harm import layer_harm
 from calibrators.methods import METHODS
 from calibrators.quantizer import Quantized, Quantizer, Recipe
-from calibrators.repair import Retreat, retreats
 from calibrators.samples import Samples, Subsets
 from calibrators.simulation import Simulator
 from calibrators.stepper import Batches
@@ -26,8 +23,6 @@ _EQUALIZING_STRENGTH = 0.6
 # The share of the affordable samples that a single, named method is fitted on.
 _QUICK_EFFORT = 0.12
 _CLEARLY_BETTER = 0.95
-_HARM_BATCHES = 4
-_MOST_RETRIES = 3
 
 
 @dataclass(frozen=True)
@@ -45,6 +40,8 @@ class Candidate:
     findings: list[Finding]
     """On calibration samples. Empty if there was nothing to choose."""
     loads: dict[str, float]
+    harm: Mapping[str, float] = field(default_factory=dict)
+    """By layer, if a repair ranked them."""
 
     @property
     def error(self) -> float:
@@ -76,8 +73,8 @@ class Search:
         reporter: Reporter = Reporter(),
         other_work: int = 0,
     ) -> None:
-        self._series, self._samples, self._settings, self._reporter = series, samples, settings, reporter
-        self._budgets, self._detections, self._statistics = budgets, detections, statistics
+        self._series, self._samples, self._settings, self.reporter = series, samples, settings, reporter
+        self.budgets, self._detections, self._statistics = budgets, detections, statistics
         self.work = max(sum(found.multiply_adds.total() for found in statistics) + other_work, 1)
         self.quantizers = [
             Quantizer(model, found, partial(self._feeds, at), settings.exclude, settings.weights_only)
@@ -86,8 +83,6 @@ class Search:
         self._use_subsets(1 if settings.method == "auto" else _QUICK_EFFORT)
         self.cache_method: Method = "entropy" if settings.method == "auto" else settings.method
         self.tried: list[tuple[Recipe, float]] = []
-        self.harm: dict[str, float] = {}
-        """By layer, once a repair has ranked them."""
 
     def first(self) -> Candidate:
         """What the settings ask for."""
@@ -96,58 +91,31 @@ class Search:
         plain = Recipe(self._settings.method)
         if not self._settings.correct:
             return Candidate(plain, self.build(plain), [], {})
-        return min(map(self._try, (plain, replace(plain, correction="refit"))), key=_error)
+        return min(map(self.attempt, (plain, replace(plain, correction="refit"))), key=_error)
 
-    def repairs(self, missed: Candidate) -> Iterator[Candidate]:
-        """Ever more careful candidates, for a caller who finds each one short of the budget."""
-        best = missed
-        if self._settings.method != "auto":
-            self._use_subsets(1)
-            best = self._best_of_all()
-            if best.holds(margin=1):
-                yield best
-        ladder = self._ladder(best)
-        # Bisection, from the rung at which the harm that was measured would just fit.
-        low, high, found, last = -1, len(ladder), None, best
-        guess = next(
-            (at for at, rung in enumerate(ladder) if rung.harm_left * max(best.loads.values()) < 0.7), high - 1
-        )
-        while high - low > 1:
-            candidate = self._try(replace(best.recipe, float_layers=ladder[guess].layers))
-            if candidate.holds(margin=1):
-                high, found = guess, candidate
-            else:
-                low, last = guess, candidate
-            guess = (low + high) // 2
-        if found is None:
-            yield last
-            return
-        yield found
-        for _ in range(_MOST_RETRIES):
-            if high == len(ladder) - 1:
-                return
-            further = (
-                at for at, rung in enumerate(ladder) if at > high and rung.harm_left <= ladder[high].harm_left / 2
-            )
-            high = next(further, len(ladder) - 1)
-            yield self._try(replace(best.recipe, float_layers=ladder[high].layers))
+    def improved(self, candidate: Candidate) -> Candidate:
+        """What `auto` finds, which is the candidate itself if that was asked for."""
+        if self._settings.method == "auto":
+            return candidate
+        self._use_subsets(1)
+        return self._best_of_all()
 
     def build(self, recipe: Recipe) -> list[Quantized]:
-        return [quantizer.build(recipe, self._reporter.advance) for quantizer in self.quantizers]
+        return [quantizer.build(recipe, self.reporter.advance) for quantizer in self.quantizers]
 
     def int8_share(self, engines: Sequence[Quantized]) -> float:
-        return sum(self._shares(engines).values())
+        return sum(self.int8_work(engines).values()) / self.work
 
-    def _shares(self, engines: Sequence[Quantized]) -> dict[str, float]:
+    def int8_work(self, engines: Sequence[Quantized]) -> dict[str, int]:
         return {
-            (name := engine.original_name(layer)): found.multiply_adds[name] / self.work
+            (name := engine.original_name(layer)): found.multiply_adds[name]
             for engine, found in zip(engines, self._statistics, strict=True)
             for layer in engine.placement.layers
         }
 
     def _best_of_all(self) -> Candidate:
         methods = [self.cache_method] if self._settings.weights_only else list(METHODS)
-        best = min((self._try(Recipe(method)) for method in methods), key=_error)
+        best = min((self.attempt(Recipe(method)) for method in methods), key=_error)
         self.cache_method = best.recipe.method
         if not self._settings.correct:
             return best
@@ -160,60 +128,39 @@ class Search:
                 headless = replace(recipe, float_head=True)
                 recipe = headless if self._preview(headless) < _CLEARLY_BETTER * previews[recipe] else recipe
         for correction in ("refit", "rounding"):
-            best = min(best, self._try(replace(recipe, correction=correction)), key=_error)
+            best = min(best, self.attempt(replace(recipe, correction=correction)), key=_error)
         if recipe.equalize and best.error > plain.error / 2:  # equalizing did not clearly pay
-            best = min(best, self._try(replace(plain.recipe, correction="refit")), key=_error)
+            best = min(best, self.attempt(replace(plain.recipe, correction="refit")), key=_error)
         return best
 
     def _preview(self, recipe: Recipe) -> float:
         """The error from activations alone, which is most of what a refit leaves, and far quicker to get."""
-        self._reporter.begin(f"previewing {recipe}")
+        self.reporter.begin(f"previewing {recipe}")
         gate = self._examiner.examine([quantizer.activations_only(recipe) for quantizer in self.quantizers])
         log.info("%s: an error of %.3g budgets", recipe, error := math.hypot(*gate.loads().values()))
         return error
 
-    def _try(self, recipe: Recipe) -> Candidate:
-        self._reporter.begin(f"trying {recipe}")
-        self._reporter.expect(1 + bool(recipe.correction) * sum(len(found.multiply_adds) for found in self._statistics))
+    def attempt(self, recipe: Recipe) -> Candidate:
+        self.reporter.begin(f"trying {recipe}")
+        self.reporter.expect(1 + bool(recipe.correction) * sum(len(found.multiply_adds) for found in self._statistics))
         engines = self.build(recipe)
         gate = self._examiner.examine([engine.model for engine in engines])
         candidate = Candidate(recipe, engines, gate.findings(), gate.loads())
         log.info("%s: an error of %.3g budgets", recipe, candidate.error)
         self.tried.append((recipe, candidate.error))
-        self._reporter.advance()
+        self.reporter.advance()
         return candidate
-
-    def _ladder(self, best: Candidate) -> list[Retreat]:
-        self._reporter.begin("ranking the layers by their harm")
-        kinds = {finding.name: finding.kind for finding in best.findings if finding.kind != "detections"}
-        budgets = {name: replace(self._budgets[name], kind=kind) for name, kind in kinds.items()}
-        by_output: dict[str, dict[str, float]] = defaultdict(dict)
-        for at, engine in enumerate(best.engines):
-            feeds = self._engine_feeds(self._subsets.checked[: _HARM_BATCHES * self._subsets.batch_size])[at]
-            self._reporter.expect(len(engine.placement.layers))
-            found = layer_harm(engine.twin, engine.placement, engine.ranges, feeds, budgets, self._reporter.advance)
-            for layer, loads in found.items():
-                for output, load in loads.items():
-                    by_output[output][engine.original_name(layer)] = load
-        self.harm = defaultdict(float)
-        for output, loads in by_output.items():
-            # What another segment reads is taken to matter as much as the worst output.
-            weight = best.loads.get(output, max(best.loads.values())) ** 2 / (sum(loads.values()) or 1)
-            for layer, load in loads.items():
-                self.harm[layer] += weight * load
-        return retreats(self.harm, self._shares(best.engines))
 
     def _use_subsets(self, effort: float) -> None:
         count, size = len(self._samples.order), sum(found.activation_bytes for found in self._statistics)
         self._subsets = subsets = Subsets.of(self._samples, self.work / count, size / count, effort)
         batches = partial(self._samples.read, subsets.checked, subsets.batch_size)
-        self._examiner = Examiner(self._series, batches, self._budgets, self._detections)
+        self._examiner = Examiner(self._series, batches, self.budgets, self._detections)
         self.__dict__.pop("_fitted_feeds", None)
 
-    @property
-    def example(self) -> list[Batches]:
-        """One batch for each engine."""
-        return self._engine_feeds(self._subsets.checked[: self._subsets.batch_size])
+    def examples(self, batches: int) -> list[Batches]:
+        """For each engine, that many batches which nothing was fitted to."""
+        return self._engine_feeds(self._subsets.checked[: batches * self._subsets.batch_size])
 
     def _feeds(self, engine: int) -> Batches:
         return self._fitted_feeds[engine]

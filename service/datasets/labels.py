@@ -10,7 +10,6 @@ from pathlib import Path, PurePosixPath
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
 _LABEL_HEADING = re.compile(r"label|class|category|target|^y$")
 _LARGEST_TABLE = 1 << 28
-_NUMBER = re.compile(r"([0-9]{1,9})([.,]0*)?")
 
 
 def find_labels(samples: Sequence[str], files: Mapping[str, Path], warn: Callable[[str], None]) -> dict[str, int]:
@@ -23,6 +22,10 @@ def find_labels(samples: Sequence[str], files: Mapping[str, Path], warn: Callabl
     if listed and (missing := [name for name in samples if name not in listed]):
         warn(f"{len(missing)} files, such as {missing[0]}, are not in the table of labels, so no label is used.")
         return {}
+    words = [name for name, label in listed.items() if _number(label) is None]
+    if 0 < 2 * len(words) < len(listed):
+        warn(f"Most labels are numbers, and that of {words[0]} is {listed[words[0]]!r}, so no label is used.")
+        return {}
     if not listed and (unused := [name for name in tables if "label" in name.lower() and name.lower().endswith("sv")]):
         warn(f"{unused[0]} has no column of file names beside a column of labels, so it is not used.")
     return _numbered(listed or _from_folders(samples))
@@ -30,11 +33,18 @@ def find_labels(samples: Sequence[str], files: Mapping[str, Path], warn: Callabl
 
 def _numbered(labels: Mapping[str, str]) -> dict[str, int]:
     """Numbers stand for themselves. Names are counted in sorted order, as torchvision and Keras do."""
-    numbers = {label: _NUMBER.fullmatch(label) for label in set(labels.values())}
-    order = {label: index for index, label in enumerate(sorted(numbers))}
-    if all(numbers.values()):
-        order = {label: int(number[1]) for label, number in numbers.items() if number}
-    return {name: order[label] for name, label in labels.items()}
+    numbers = {label: number for label in set(labels.values()) if (number := _number(label)) is not None}
+    if len(numbers) < len(set(labels.values())):
+        numbers = {label: index for index, label in enumerate(sorted(set(labels.values())))}
+    return {name: numbers[label] for name, label in labels.items()}
+
+
+def _number(label: str) -> int | None:
+    try:
+        value = float(label.replace(",", ".").replace("_", " "))
+    except ValueError:
+        return None
+    return int(value) if value.is_integer() and abs(value) < 2**31 else None
 
 
 def _from_folders(samples: Sequence[str]) -> dict[str, str]:
@@ -87,7 +97,7 @@ def _from_table(rows: Sequence[Sequence[str]], samples: Sequence[str]) -> dict[s
     ]
     headings = [row for row in rows[: min(named)] if len(row) > file_column]
     titled = [c for c in columns if any(c < len(row) and _LABEL_HEADING.search(row[c].lower()) for row in headings)]
-    numeric = [c for c in titled or columns if all(_NUMBER.fullmatch(rows[i][c]) for i in named)]
+    numeric = [c for c in titled or columns if all(_number(rows[i][c]) is not None for i in named)]
     candidates = numeric or titled or columns
     if not candidates:
         return {}

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from calibrators.arrays import Array
 from service.datasets import pixels
-from service.datasets.dataset import Dataset, Wanted
-from service.datasets.item import Item
+from service.datasets.dataset import Wanted
+from service.datasets.item import Item, ItemDataset
 from service.datasets.preprocess import resolve
 from service.errors import OctavoError, brief, listing
 from service.tensors import fits, shape_text
@@ -16,7 +15,7 @@ from service.tensors import fits, shape_text
 _LOOKED_AT_FOR_COLOUR = 32
 
 
-class PictureDataset(Dataset):
+class PictureDataset(ItemDataset):
     def __init__(self, items: Sequence[Item], wanted: Wanted) -> None:
         self._items = items
         if len(wanted.inputs) > 1:
@@ -35,16 +34,6 @@ class PictureDataset(Dataset):
                 "No scaling is declared, so the pictures are fed as 0..255. If the model was trained on "
                 "another scale, the engine will be wrong: set preprocess.mean and preprocess.std, or a preset."
             )
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def describe(self, index: int) -> str:
-        return self._items[index].name
-
-    def label(self, index: int) -> Array | None:
-        label = self._items[index].label
-        return None if label is None else np.asarray(label)
 
     def read(self, index: int) -> dict[str, Array]:
         try:

@@ -5,25 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from calibrators.arrays import Array
-from service.datasets.dataset import Dataset
-from service.datasets.item import Item
+from service.datasets.item import Item, ItemDataset
 from service.tensors import TensorSpec
 
 
-class RawDataset(Dataset):
+class RawDataset(ItemDataset):
     def __init__(self, items: Sequence[Item], spec: TensorSpec) -> None:
         super().__init__([spec], [spec.name] if spec.shape else [])
         self._items, self._spec = items, spec
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def describe(self, index: int) -> str:
-        return self._items[index].name
-
-    def label(self, index: int) -> Array | None:
-        label = self._items[index].label
-        return None if label is None else np.asarray(label)
 
     def read(self, index: int) -> dict[str, Array]:
         value = np.array(self._items[index].content(), object)

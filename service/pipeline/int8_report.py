@@ -31,9 +31,9 @@ def describe(
     report.attempts = [Attempt(recipe=str(tried), error=error) for tried, error in search.tried]
     if is_int8:
         report.method, report.cache_method = recipe.method, search.cache_method
-        report.int8_share = min(search.int8_share(chosen.engines), 1)
+        report.int8_share = search.int8_share(chosen.engines)
         report.int8_layers = sum(len(engine.placement.layers) for engine in chosen.engines)
-    examples, all_harm = search.example if measured else [], sum(search.harm.values())
+    examples, all_harm = search.examples(1) if measured else [], sum(chosen.harm.values())
     for at, (segment, engine, quantizer) in enumerate(zip(segments, chosen.engines, search.quantizers, strict=True)):
         producers = GraphView(quantizer.model.graph).producers
         reasons = {engine.original_name(name): why for name, why in engine.placement.float_layers.items()}
@@ -47,7 +47,7 @@ def describe(
                 share=work / search.work,
                 int8=is_int8 and name not in reasons,
                 sqnr_db=closeness.get(name),
-                harm=search.harm[name] / all_harm if all_harm and name in search.harm else None,
+                harm=chosen.harm[name] / all_harm if all_harm and name in chosen.harm else None,
             )
             for name, work in quantizer.statistics.multiply_adds.items()
         ]

@@ -44,3 +44,13 @@ def test_a_budget_that_cannot_be_kept_is_reported():
 def test_bad_arguments(arguments, words):
     with pytest.raises(ValueError, match=words):
         quantize(classifier(), **arguments)
+
+
+def test_weights_in_constant_nodes_give_the_same_result():
+    model = classifier()
+    nodes = [onnx.helper.make_node("Constant", [], [f"{t.name}_0"], value=t) for t in model.graph.initializer]
+    nodes += [onnx.helper.make_node("Identity", [f"{t.name}_0"], [t.name]) for t in model.graph.initializer]
+    del model.graph.initializer[:]
+    for node in reversed(nodes):
+        model.graph.node.insert(0, node)
+    assert quantize(model, FEEDS).findings == quantize(classifier(), FEEDS).findings

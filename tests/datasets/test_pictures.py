@@ -132,6 +132,8 @@ def test_numbered_folders_are_their_numbers_and_a_partial_table_is_not_used(tmp_
     assert load(tmp_path, files)[1].labels.tolist() == [10, 2]
     dataset, batch = load(tmp_path, {"labels.csv": b"a.png,1"})
     assert (batch.labels, "b.png" in dataset.warnings[-1]) == (None, True)
+    dataset, batch = load(tmp_path, {"2/c.png": encoded(PIXELS[2]), "labels.csv": b"a.png,1e1\nb.png,n/a\nc.png,2"})
+    assert (batch.labels, "b.png is 'n/a'" in dataset.warnings[-1]) == (None, True)
 
 
 @pytest.mark.parametrize("content", [b"", b"<html>", encoded(PIXELS[0])[:70]])

@@ -4,6 +4,7 @@ import pytest
 from calibrators.simulation import Simulator
 from tests.support.jobs import cache_ranges, convert, refusal, sqnr
 from tests.support.models import classifier, graph, noise, pictures
+from tests.support.uneven_networks import NETWORKS
 
 DATA = {"x": noise(160, 16)}
 
@@ -109,3 +110,36 @@ def test_the_report_looks_inside(tmp_path):
     errors = {attempt["recipe"]: attempt["error"] for attempt in calibration["attempts"]}
     assert bool(calibration["corrections"]) == (errors["percentile ranges, refit"] < errors["percentile ranges"])
     assert accuracy["cache_route"]["recipe"] == "percentile ranges"
+
+
+@pytest.mark.parametrize("options", [{"float_precision": "fp16"}, {"precision": "int8-weights"}])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_auto_in_the_other_int8_precisions(tmp_path, name, options):
+    data = {"x": noise(96, 8, 6, 6)}
+    version = convert(tmp_path, NETWORKS[name], data, calibration={"method": "auto"}, **options)
+    assert sqnr(Simulator(NETWORKS[name])(data)["y"], version.answers(data)["y"]) > 25
+
+
+def test_a_second_engine_that_is_sometimes_handed_nothing(tmp_path):
+    model = graph(
+        """(float[1,20,4] x) => (float[1,2] y) {
+            h = MatMul(x, w1)
+            rows = Reshape(h, flat)
+            best = ReduceMax<axes=[1], keepdims=0>(rows)
+            kept = Greater(best, limit)
+            chosen = Compress<axis=0>(rows, kept)
+            a = MatMul(chosen, w2)
+            b = Relu(a)
+            c = MatMul(b, w3)
+            y = ReduceSum(c, first)
+        }""",
+        w1=(4, 4),
+        w2=(4, 4),
+        w3=(4, 2),
+        flat=np.int64([20, 4]),
+        limit=np.float32(2.5),
+        first=np.int64([0]),
+    )
+    options = {"calibration": {"method": "auto"}, "accuracy": {"mode": "report"}}
+    version = convert(tmp_path, model, {"x": noise(64, 20, 4)}, **options)
+    assert (version.runtimes.count("tensorrt"), version.manifest["verdict"]["int8_share"]) == (2, 1)
