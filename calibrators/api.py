@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from calibrators.arrays import Array, Batch, Feed
-from calibrators.cache import cacheable, format_cache
+from calibrators.cache import format_cache
 from calibrators.chain import Series
 from calibrators.collector import Collector
 from calibrators.examiner import Examiner
@@ -19,6 +19,7 @@ from calibrators.findings import Budget, Finding, Method
 from calibrators.graph_view import GraphView, copy_of, opset_of, set_nodes
 from calibrators.methods import METHODS
 from calibrators.outcome import settle
+from calibrators.qdq_rules import QDQ
 from calibrators.quantizer import Quantized, Recipe
 from calibrators.samples import Samples, held_out
 from calibrators.search import Search, Settings
@@ -85,10 +86,9 @@ def quantize(
     outcome = settle(search, judge, repair=repair)
     (engine,) = outcome.candidate.engines
     (plain,) = search.build(Recipe(search.cache_method, float_layers=outcome.candidate.recipe.float_layers))
-    wanted = cacheable(model.graph, plain.placement)
     return Result(
         model=engine.model,
-        cache=format_cache({name: largest for name, largest in plain.ranges.items() if name in wanted}),
+        cache=format_cache(plain.cache_ranges),
         int8_share=search.int8_share([engine]),
         float_layers={engine.original_name(name): why for name, why in engine.placement.float_layers.items()},
         findings=outcome.findings,
@@ -96,7 +96,7 @@ def quantize(
 
 
 def _prepared(original: onnx.ModelProto) -> onnx.ModelProto:
-    if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in original.graph.node):
+    if any(node.op_type in QDQ for node in original.graph.node):
         raise ValueError("the model already has Q/DQ nodes; give the float model")
     model = copy_of(original)
     model.ir_version, weights = max(model.ir_version, 4), {tensor.name for tensor in model.graph.initializer}

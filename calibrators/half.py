@@ -19,7 +19,8 @@ from calibrators.graph_view import (
     shape_tensors,
     subgraphs,
 )
-from calibrators.placement import matches
+from calibrators.placement import excluded
+from calibrators.qdq_rules import QDQ
 
 # Half of FP16's largest number, since values in use may pass those seen.
 _LARGEST = 65504 / 2
@@ -28,20 +29,19 @@ _FP16_SCALES_OPSET = 19
 _SQUARING = ("InstanceNormalization", "LpNormalization", "LRN", "ReduceL2", "ReduceSumSquare")
 # After a tiny epsilon is added, these turn its loss into an infinity.
 _GUARDED = ("Div", "Log", "Pow", "Reciprocal", "Sqrt")
-_QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
 def to_float16(
     model: onnx.ModelProto, largest: Mapping[str, float], exclude: Sequence[str] = ()
 ) -> tuple[onnx.ModelProto, dict[str, str]]:
     """`largest` has each activation's greatest magnitude. Also returns why each other node stays FP32, by name."""
-    if opset_of(model) < _FP16_SCALES_OPSET and any(node.op_type in _QDQ for node in model.graph.node):
+    if opset_of(model) < _FP16_SCALES_OPSET and any(node.op_type in QDQ for node in model.graph.node):
         model = onnx.version_converter.convert_version(model, _FP16_SCALES_OPSET)
     model = onnx.shape_inference.infer_shapes(model)
     view = GraphView(model.graph)
     kept = _kept_in_fp32(view, largest, exclude)
     names = {
-        layer_name(view.producers[name]): why for name, why in kept.items() if why and not view.made_by(name, *_QDQ)
+        layer_name(view.producers[name]): why for name, why in kept.items() if why and not view.made_by(name, *QDQ)
     }
     _Converter(view, opset_of(model)).run(kept)
     del model.graph.value_info[:]
@@ -52,18 +52,19 @@ def to_float16(
 def _kept_in_fp32(view: GraphView, largest: Mapping[str, float], exclude: Sequence[str]) -> dict[str, str]:
     """By first output. The reason is empty where it is not worth telling."""
     shapes, kept, guarded = shape_tensors(view), dict[str, str](), set[str]()
+    named = excluded(view.graph, exclude)
     for node in view.graph.node:
         key = node.output[0]
         constants = [view.constant(name) for name in node.input if view.is_constant(name)]
         floats = [np.abs(c) for c in constants if c.dtype == np.float32 and c.size]
         sizes = [largest[name] for name in (*node.input, *node.output) if name in largest]
-        operands = [float(c.max()) for c in floats[: 1 if node.op_type in _QDQ else None] if node.op_type != "Clip"]
+        operands = [float(c.max()) for c in floats[: 1 if node.op_type in QDQ else None] if node.op_type != "Clip"]
         most = max(sizes + operands, default=0)
-        is_tiny = node.op_type not in _QDQ and any(c.size == 1 and 0 < c.max() < _SMALLEST_NORMAL for c in floats)
-        if (key in shapes and node.op_type not in _QDQ) or any(True for _ in subgraphs(node)):
+        is_tiny = node.op_type not in QDQ and any(c.size == 1 and 0 < c.max() < _SMALLEST_NORMAL for c in floats)
+        if (key in shapes and node.op_type not in QDQ) or any(True for _ in subgraphs(node)):
             kept[key] = ""
-        elif any(matches(node, pattern) for pattern in exclude):
-            kept[key] = "it is named in calibration.exclude"
+        elif key in named:
+            kept[key] = named[key]
         elif not most <= _LARGEST or (node.op_type in _SQUARING and most**2 > _LARGEST):
             kept[key] = f"it meets values of up to {most:.3g}, which would overflow FP16"
         elif any(0 < size < 16 * _SMALLEST_NORMAL for size in sizes):
@@ -101,7 +102,7 @@ class _Converter:
         for node in self._view.graph.node:
             inputs, outputs = ([], []) if node.output[0] in kept else self._half_positions(node)
             for position in inputs:
-                node.input[position] = self._half(node.input[position], node.op_type in _QDQ and position == 1)
+                node.input[position] = self._half(node.input[position], node.op_type in QDQ and position == 1)
             self._restore(reads(node))
             for position in outputs:
                 name = node.output[position]

@@ -7,7 +7,7 @@ import onnx
 from onnx import NodeProto, helper
 
 from calibrators.arrays import Array
-from calibrators.graph_view import GraphView, set_nodes
+from calibrators.graph_view import GraphView, copy_of, set_nodes
 from calibrators.placement import Placement, weight_axis
 from calibrators.scales import scale_for, weight_scale
 
@@ -19,8 +19,7 @@ def insert_qdq(
     scale_weight: Callable[[Array, int | None], Array] = weight_scale,
 ) -> onnx.ModelProto:
     """A copy of the model in which each quantized tensor has one pair, shared by its INT8 readers."""
-    quantized = onnx.ModelProto()
-    quantized.CopyFrom(model)
+    quantized = copy_of(model)
     view = GraphView(quantized.graph)
     nodes: list[NodeProto] = []
     pairs: dict[tuple[str, int | None], str] = {}

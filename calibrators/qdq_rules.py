@@ -13,6 +13,7 @@ from calibrators.cost import WEIGHTED
 from calibrators.graph_view import GraphView, attribute, layer_name, opset_of
 from calibrators.placement import weight_axis
 
+QDQ = ("QuantizeLinear", "DequantizeLinear")
 INTEGER_OPS = ("QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger", "DynamicQuantizeLinear")
 
 

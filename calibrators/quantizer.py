@@ -7,6 +7,7 @@ from functools import cached_property
 import onnx
 
 from calibrators import trained
+from calibrators.cache import cacheable
 from calibrators.collector import Collector, Statistics, largest_values
 from calibrators.equalize import Equalizer
 from calibrators.findings import Method
@@ -57,6 +58,11 @@ class Quantized:
 
     def original_name(self, name: str) -> str:
         return next((old for old, new in self.names.items() if new == name), name)
+
+    @property
+    def cache_ranges(self) -> dict[str, float]:
+        wanted = cacheable(self.twin.graph, self.placement)
+        return {name: largest for name, largest in self.ranges.items() if name in wanted}
 
     @property
     def largest(self) -> dict[str, float]:

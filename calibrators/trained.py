@@ -10,7 +10,7 @@ import onnx
 from onnx import NodeProto
 
 from calibrators.arrays import Array
-from calibrators.graph_view import GraphView, drop_unread_constants, set_nodes
+from calibrators.graph_view import GraphView, copy_of, drop_unread_constants, set_nodes
 from calibrators.scales import INT8_MAX, weight_scale
 
 _ROUNDING = re.compile(r"(Div Round|Sub Mul Add Floor) Mul")
@@ -21,8 +21,7 @@ def without_rounding(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str,
     """The graph with only the Clips left, and the ranges that they give. With no such rounding, it is not copied."""
     if not any(node.op_type in ("Floor", "Round") for node in model.graph.node):
         return model, {}
-    stripped = onnx.ModelProto()
-    stripped.CopyFrom(model)
+    stripped = copy_of(model)
     view, ranges = GraphView(stripped.graph), dict[str, float]()
     for node in stripped.graph.node:
         if node.op_type == "Clip" and (steps := _rounding_after(view, node)):

@@ -9,7 +9,16 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from calibrators.arrays import Array, Feed
-from calibrators.graph_view import GraphView, defined_names, layer_name, nested_graphs, opset_of, reads, set_nodes
+from calibrators.graph_view import (
+    GraphView,
+    copy_of,
+    defined_names,
+    layer_name,
+    nested_graphs,
+    opset_of,
+    reads,
+    set_nodes,
+)
 from calibrators.qdq_rules import INTEGER_OPS
 from calibrators.retype import element_types, to_float32
 from calibrators.simulation import Simulator
@@ -61,8 +70,7 @@ class OnnxSource(Source):
         return simulator({**feed, **widened})
 
     def lower(self, inputs: Sequence[TensorSpec], feeds: Sequence[Feed], *, cautious: bool = False) -> list[Part]:
-        model = onnx.ModelProto()
-        model.CopyFrom(self._model)
+        model = copy_of(self._model)
         for value, spec in zip(model.graph.input, inputs, strict=True):
             if spec.shape is not None:
                 set_shape(value, spec.shape)

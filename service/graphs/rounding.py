@@ -13,10 +13,10 @@ from onnx import NodeProto, TensorProto, helper
 
 from calibrators.arrays import Array
 from calibrators.graph_view import GraphView, attribute, layer_name, nested_graphs, set_nodes
+from calibrators.qdq_rules import QDQ
 from service.errors import OctavoError
 from service.graphs.onnx_edges import known_values
 
-QDQ = ("QuantizeLinear", "DequantizeLinear")
 # An operator's name, and then its constant operands.
 Step = tuple[Any, ...]
 

@@ -6,9 +6,10 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer
 
 from calibrators.graph_view import GraphView, nested_graphs, rename_reads
+from calibrators.qdq_rules import QDQ
 from calibrators.retype import element_types, to_float32, widen_float16
 from service.graphs.fold_affine import fold_affine
-from service.graphs.rounding import QDQ, spell_out_qdq
+from service.graphs.rounding import spell_out_qdq
 from service.graphs.small_integers import widen_small_integers
 from service.graphs.unroll import unroll_loops
 

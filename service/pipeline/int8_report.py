@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from calibrators import diagnosis
-from calibrators.cache import cacheable, format_cache
+from calibrators.cache import format_cache
 from calibrators.graph_view import GraphView, layer_name
 from calibrators.quantizer import Quantized
 from calibrators.scales import scale_for
@@ -16,8 +16,7 @@ from service.pipeline.report import Attempt, CalibrationReport, FloatLayer, Laye
 
 
 def write_cache(plain: Quantized, segment: Segment, folder: Path) -> None:
-    wanted = cacheable(plain.twin.graph, plain.placement)
-    ranges = {name: largest for name, largest in plain.ranges.items() if name in wanted}
+    ranges = plain.cache_ranges
     (folder / f"{segment.name}.cache").write_bytes(format_cache(ranges))
     scales = {name: {"range": largest, "scale": float(scale_for(largest))} for name, largest in ranges.items()}
     (folder / f"{segment.name}.scales.json").write_text(json.dumps({"format": 1, "tensors": scales}, indent=2) + "\n")
