@@ -11,9 +11,10 @@ import onnx
 
 from calibrators import cost
 from calibrators.arrays import Array, Feed
+from calibrators.cores import usable_cores
 from calibrators.graph_view import GraphView
 from calibrators.histogram import Histogram
-from calibrators.simulation import Simulator, usable_cores
+from calibrators.simulation import Simulator
 
 
 @dataclass

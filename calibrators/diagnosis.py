@@ -39,7 +39,7 @@ def clipping(quantized: Quantized) -> Mapping[str, Clipping]:
     """For each INT8 activation. A recentred one is described as it was before, from zero up."""
     found = {}
     for name in sorted(quantized.placement.activations):
-        source = name if name in quantized.histograms else name.rpartition("/centred")[0]
+        source = quantized.uncentred.get(name, name)
         histogram, largest = quantized.histograms[source], quantized.ranges[source]
         found[name] = Clipping(largest, histogram.largest, histogram.share_above(largest))
     return found

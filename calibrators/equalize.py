@@ -1,7 +1,7 @@
 """Evens out the channels of each INT8 tensor, since they all share one scale.
 
 Where it can, a channel's factor goes into the weights on either side. Otherwise it is a Mul in front of the
-layer, as in SmoothQuant, which TensorRT fuses with the element-wise operations before it.
+layer, as in SmoothQuant.
 """
 
 from collections.abc import Collection, Iterable

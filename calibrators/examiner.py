@@ -9,7 +9,7 @@ from calibrators.chain import Series
 from calibrators.detections import Detections
 from calibrators.findings import Budget
 from calibrators.gate import Gate, part_key
-from calibrators.joined_outputs import joined_outputs
+from calibrators.joined_outputs import JoinedOutput, joined_outputs
 from calibrators.simulation import Simulator
 from calibrators.stepper import Batches
 
@@ -67,19 +67,24 @@ class Examiner:
             yield batch, answers
 
     def _float_model(self) -> Runner:
-        sources = {name for found in self._joined.values() for name in found.sources}
-        runners, wanted = [], list(self.budgets)
-        for model in self._series.engines:
-            outputs = {value.name for value in model.graph.output}
-            made = (name for node in model.graph.node for name in node.output)
-            runners.append(Simulator(model, expose=[name for name in made if name in sources and name not in outputs]))
-            if self._detections:
-                wanted += [*outputs, *(value.name for value in model.graph.input if len(runners) > 1)]
-        chain = self._series.chain(runners)
+        wanted = list(self.budgets)
+        for at, model in enumerate(self._series.engines if self._detections else ()):
+            wanted += [value.name for value in (*model.graph.output, *(model.graph.input if at else ()))]
+        return float_answers(self._series, wanted, self._joined)
 
-        def run(feed: Feed) -> dict[str, Array]:
-            values = chain.trace(feed)
-            numbers = {part_key(name): found.part_numbers(values) for name, found in self._joined.items()}
-            return {name: values[name].copy() for name in wanted} | numbers
 
-        return run
+def float_answers(series: Series, wanted: Sequence[str], joined: Mapping[str, JoinedOutput]) -> Runner:
+    """Gives the wanted tensors, and the numbers of the parts of the joined ones."""
+    sources, runners = {name for found in joined.values() for name in found.sources}, []
+    for model in series.engines:
+        outputs = {value.name for value in model.graph.output}
+        made = (name for node in model.graph.node for name in node.output)
+        runners.append(Simulator(model, expose=[name for name in made if name in sources and name not in outputs]))
+    chain = series.chain(runners)
+
+    def run(feed: Feed) -> dict[str, Array]:
+        values = chain.trace(feed)
+        numbers = {part_key(name): found.part_numbers(values) for name, found in joined.items()}
+        return {name: values[name].copy() for name in wanted} | numbers
+
+    return run

@@ -21,6 +21,7 @@ from calibrators.graph_view import (
 )
 from calibrators.placement import excluded
 from calibrators.qdq_rules import QDQ
+from calibrators.shape_inference import infer_shapes
 
 # Half of FP16's largest number, since values in use may pass those seen.
 _LARGEST = 65504 / 2
@@ -37,7 +38,7 @@ def to_float16(
     """`largest` has each activation's greatest magnitude. Also returns why each other node stays FP32, by name."""
     if opset_of(model) < _FP16_SCALES_OPSET and any(node.op_type in QDQ for node in model.graph.node):
         model = onnx.version_converter.convert_version(model, _FP16_SCALES_OPSET)
-    model = onnx.shape_inference.infer_shapes(model)
+    model = infer_shapes(model)
     view = GraphView(model.graph)
     kept = _kept_in_fp32(view, largest, exclude)
     names = {

@@ -6,8 +6,10 @@ import numpy as np
 import onnx
 
 from calibrators.arrays import Batch
+from calibrators.chain import Series
+from calibrators.examiner import float_answers
 from calibrators.findings import Budget
-from calibrators.gate import Gate, part_key
+from calibrators.gate import Gate
 from calibrators.joined_outputs import joined_outputs
 from calibrators.placement import Placement
 from calibrators.qdq import insert_qdq
@@ -33,16 +35,9 @@ def layer_harm(
         group.tolist() for group in np.array_split(starts, min(len(starts), MOST_MEASUREMENTS) or 1) if len(group)
     ]
     joined = joined_outputs(model)
-    made = {name for node in nodes for name in node.output}
-    reference = Simulator(
-        model, expose=sorted({n for found in joined.values() for n in found.sources} & made - set(outputs))
-    )
     expected = Batches()
-    for feed in feeds:
-        values = {**feed, **reference(feed)}
-        numbers = {part_key(name): found.part_numbers(values) for name, found in joined.items()}
-        expected.append({name: values[name].copy() for name in outputs} | numbers)
-    del reference
+    for answers in map(float_answers(Series([model], outputs), outputs, joined), feeds):
+        expected.append(answers)
 
     stepper, harm = Stepper(model, feeds), dict[str, dict[str, float]]()
     for group, end in zip(groups, [*(later[0] for later in groups[1:]), len(nodes)], strict=False):

@@ -35,6 +35,11 @@ def _count(patterns: Array, counts: Array) -> tuple[int, int]:
     return int(highest), int(highest_signed)
 
 
+def load_kernel() -> None:
+    """Takes half a second, which the first `add` would otherwise."""
+    Histogram().add(np.zeros(1))
+
+
 def _as_float(patterns: Array) -> Array:
     return patterns.astype(np.uint32).view(np.float32).astype(np.float64)
 
@@ -54,6 +59,7 @@ class Histogram:
 
     def __init__(self) -> None:
         self._tally, self._signs = _Tally(), 2
+        self._remembered: dict[Callable[[Histogram], float], tuple[int, float]] = {}
 
     def add(self, values: Array) -> None:
         patterns, tally = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint32), self._tally
@@ -67,8 +73,14 @@ class Histogram:
     def rectified(self) -> "Histogram":
         """That of a ReLU of the same values, at no cost: it shares the counts, and takes negatives as zeros."""
         twin = copy.copy(self)
-        twin._signs = 1
+        twin._signs, twin._remembered = 1, {}
         return twin
+
+    def range_by(self, method: Callable[["Histogram"], float]) -> float:
+        """Searched for once, until more values are added."""
+        if self._remembered.get(method, (-1, 0))[0] != self._tally.total:
+            self._remembered[method] = self._tally.total, method(self)
+        return self._remembered[method][1]
 
     @property
     def _largest_pattern(self) -> int:

@@ -1,9 +1,11 @@
 """The ways of choosing a tensor's range from its histogram."""
 
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from calibrators.cores import usable_cores
 from calibrators.entropy import BINS, entropy_range
 from calibrators.findings import Method
 from calibrators.histogram import Histogram
@@ -48,4 +50,7 @@ def has_range(histogram: Histogram) -> bool:
 
 def activation_ranges(histograms: Mapping[str, Histogram], method: Method = "entropy") -> dict[str, float]:
     """The range of each tensor that INT8 can hold. One that was always zero gets a range of 1."""
-    return {name: METHODS[method](h) if h.largest else 1.0 for name, h in histograms.items() if has_range(h)}
+    usable = {name: histogram for name, histogram in histograms.items() if has_range(histogram)}
+    with ThreadPoolExecutor(usable_cores()) as threads:
+        found = threads.map(lambda one: one.range_by(METHODS[method]) if one.largest else 1.0, usable.values())
+        return dict(zip(usable, found, strict=True))

@@ -1,7 +1,7 @@
 """Makes Q/DQ graphs from one float graph, each after a recipe."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import onnx
@@ -55,6 +55,8 @@ class Quantized:
     histograms: Mapping[str, Histogram]
     names: dict[str, str]
     """The name here of each tensor of the float graph whose values changed."""
+    uncentred: dict[str, str] = field(default_factory=dict)
+    """For each recentred tensor, the name under which `histograms` knows it."""
 
     def original_name(self, name: str) -> str:
         return next((old for old, new in self.names.items() if new == name), name)
@@ -68,9 +70,7 @@ class Quantized:
     def largest(self) -> dict[str, float]:
         found = largest_values(self.histograms)
         # A recentred tensor moved by less than its own largest value.
-        return found | {
-            name: 2 * found[old] for name in self.names.values() if (old := name.rpartition("/centred")[0]) in found
-        }
+        return found | {name: 2 * found[old] for name, old in self.uncentred.items() if old in found}
 
 
 class Quantizer:
@@ -87,15 +87,12 @@ class Quantizer:
         self.statistics, self.feeds, self._weights_only = statistics, feeds, weights_only
         self.model, self.trained_ranges = (model, {}) if weights_only else trained.without_rounding(model)
         self._excluded = excluded(model.graph, exclude)
-        self._ranges: dict[Method, dict[str, float]] = {}
         self._equalizer: Equalizer | None = None
         self._equalized: tuple[float, onnx.ModelProto, dict[str, str], Statistics] | None = None
 
     def ranges(self, method: Method) -> dict[str, float]:
         """For the tensors of the float graph."""
-        if method not in self._ranges:
-            self._ranges[method] = activation_ranges(self.statistics.histograms, method) | self.trained_ranges
-        return self._ranges[method]
+        return activation_ranges(self.statistics.histograms, method) | self.trained_ranges
 
     def build(self, recipe: Recipe, advance: Callable[[], None] = lambda: None) -> Quantized:
         if self.trained_ranges:  # training has already fitted the weights to their rounding
@@ -163,4 +160,6 @@ class Quantizer:
         names = {old: new for old, new in names.items() if old != new}
         ranges |= {new: ranges[old] for old, new in centred.items() if new not in ranges and old in ranges}
         placement = place(twin.graph, ranges, {names.get(n, n): why for n, why in kept.items()})
-        return Quantized(twin, twin, placement, ranges, statistics.histograms, names)
+        return Quantized(
+            twin, twin, placement, ranges, statistics.histograms, names, {n: o for o, n in centred.items()}
+        )

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from calibrators.arrays import Array
 from calibrators.graph_view import GraphView, nested_graphs, rename_tensors, set_nodes
+from calibrators.shape_inference import infer_shapes
 
 _TYPE_ATTRIBUTES = ("to", "dtype")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -67,7 +68,7 @@ def with_float16_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
 
     ONNX Runtime has few float16 kernels for CPUs. Left to itself it would run whole stretches in float32.
     """
-    model = onnx.shape_inference.infer_shapes(model)
+    model = infer_shapes(model)
     halves = {v.name for v in model.graph.value_info if v.type.tensor_type.elem_type == TensorProto.FLOAT16}
     widen_float16(model)
     view, nodes = GraphView(model.graph), []

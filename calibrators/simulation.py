@@ -1,6 +1,5 @@
 """Runs float and Q/DQ graphs on the CPU with ONNX Runtime."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -36,9 +35,9 @@ class Simulator:
         if round_float16 and onnx.TensorProto.FLOAT16 in element_types(model):
             model = with_float16_rounding(model)
         source = model.SerializeToString()
-        # Joined protobuf messages merge, which adds outputs without copying or changing the model.
-        extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose])
-        source += onnx.ModelProto(graph=extra).SerializeToString()
+        if expose:  # joined protobuf messages merge, which adds outputs without changing the model
+            extra = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in expose])
+            source += onnx.ModelProto(graph=extra).SerializeToString()
         self._session = onnxruntime.InferenceSession(source, options, providers=_providers())
         self._inputs = [value.name for value in self._session.get_inputs()]
         self._outputs = [value.name for value in self._session.get_outputs()]
@@ -46,10 +45,6 @@ class Simulator:
     def __call__(self, feed: Feed) -> dict[str, Array]:
         values = self._session.run(None, {name: feed[name] for name in self._inputs})
         return dict(zip(self._outputs, values, strict=True))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _providers() -> list[Any]:

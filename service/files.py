@@ -2,11 +2,14 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 CHUNK = 1 << 20
+_HASHING_THREADS = 4
 _CLUTTER = ("__macosx", "thumbs.db", "desktop.ini")
 
 
@@ -24,6 +27,11 @@ def describe_file(path: Path) -> FileInfo:
     return FileInfo(size=size, sha256=digest.hexdigest())
 
 
+def describe_files(paths: Mapping[str, Path]) -> dict[str, FileInfo]:
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        return dict(zip(paths, threads.map(describe_file, paths.values()), strict=True))
+
+
 def files_under(folder: Path) -> dict[str, Path]:
     """By path within the folder, in sorted order."""
     return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
@@ -33,7 +41,7 @@ def digest_of(path: Path) -> str:
     """A file's SHA-256, or for a folder that of the list of its files' digests, as sha256sum prints it."""
     if not path.is_dir():
         return describe_file(path).sha256
-    lines = (f"{describe_file(file).sha256}  {name}\n" for name, file in contents(path).items())
+    lines = (f"{file.sha256}  {name}\n" for name, file in describe_files(contents(path)).items())
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 

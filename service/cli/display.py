@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -47,9 +47,9 @@ def libraries_silenced() -> Iterator[None]:
 class StageBars:
     """A bar per stage at a terminal; elsewhere, a line whenever a stage turns to something new."""
 
-    def __init__(self, bars: Progress) -> None:
+    def __init__(self, bars: Progress, stages: Sequence[StageName]) -> None:
         self._bars = bars
-        self._tasks = {stage: bars.add_task(stage, start=False, total=None, activity="") for stage in STAGES}
+        self._tasks = {stage: bars.add_task(stage, start=False, total=None, activity="") for stage in stages}
         self._activities: dict[StageName, str] = {}
 
     def update(self, stage: StageName, done: int, total: int, activity: str) -> None:
@@ -61,7 +61,7 @@ class StageBars:
 
 
 @contextmanager
-def stage_bars() -> Iterator[StageBars]:
+def stage_bars(stages: Sequence[StageName] = STAGES) -> Iterator[StageBars]:
     console = Console(stderr=True)
     columns = (
         TextColumn("{task.description:<9}"),
@@ -71,4 +71,4 @@ def stage_bars() -> Iterator[StageBars]:
         TextColumn("{task.fields[activity]}", markup=False),
     )
     with Progress(*columns, console=console, disable=not console.is_terminal) as bars:
-        yield StageBars(bars)
+        yield StageBars(bars, stages)

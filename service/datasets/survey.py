@@ -2,15 +2,17 @@
 
 import hashlib
 import math
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from calibrators import samples
-from calibrators.arrays import Array
+from calibrators.arrays import Array, Feed
 from service.datasets.dataset import Dataset
+
+_HASHING_THREADS = 2
 
 
 @dataclass
@@ -53,13 +55,21 @@ class Survey:
         return sorted(range(len(self.digests)), key=self.digests.__getitem__)
 
 
-def survey(dataset: Dataset, on_sample: Callable[[], None] = lambda: None) -> Survey:
-    result = Survey([], {spec.name: InputSummary() for spec in dataset.inputs})
-    for index in range(len(dataset)):
-        digest = hashlib.sha256()
-        for name, values in dataset.sample(index).items():
-            digest.update(b"".join(values.flat) if values.dtype == object else values.data)
-            result.inputs[name].add(values)
-        result.digests.append(digest.digest()[:16])
-        on_sample()
+def survey(dataset: Dataset) -> Survey:
+    result, hashing = Survey([], {spec.name: InputSummary() for spec in dataset.inputs}), deque[Future[bytes]]()
+    with ThreadPoolExecutor(_HASHING_THREADS) as threads:
+        for sample in map(dataset.sample, range(len(dataset))):
+            hashing.append(threads.submit(_fingerprint, sample))
+            for name, values in sample.items():
+                result.inputs[name].add(values)
+            if len(hashing) > _HASHING_THREADS:
+                result.digests.append(hashing.popleft().result())
+        result.digests += [future.result() for future in hashing]
     return result
+
+
+def _fingerprint(sample: Feed) -> bytes:
+    digest = hashlib.sha256()
+    for values in sample.values():
+        digest.update(b"".join(values.flat) if values.dtype == object else values.data)
+    return digest.digest()[:16]

@@ -21,11 +21,12 @@ from calibrators.graph_view import (
 )
 from calibrators.qdq_rules import INTEGER_OPS
 from calibrators.retype import element_types, to_float32
+from calibrators.shape_inference import infer_shapes
 from calibrators.simulation import Simulator
 from service.errors import Blockers, OctavoError, brief, listing
 from service.graphs.onnx_edges import known_values, needed_nodes, replace_values, set_shape, spec_of
 from service.graphs.parts import Part
-from service.graphs.simplify import infer_shapes, simplify
+from service.graphs.simplify import simplify
 from service.graphs.source import (
     FLOAT16_DB,
     FLOAT64_NOTE,
@@ -111,7 +112,7 @@ class OnnxSource(Source):
         fed = resolve_names(edges.inputs, names, "inputs", [value.name for value in graph.input], blockers)
         wanted = resolve_names(edges.outputs, names, "outputs", [value.name for value in graph.output], blockers)
         if {*fed.values(), *wanted.values()} - set(declared):
-            declared = known_values(infer_shapes(self._model).graph) | declared
+            declared = known_values(infer_shapes(self._model, data_prop=True).graph) | declared
 
         def value_of(name: str) -> onnx.ValueInfoProto:
             return declared.get(name, onnx.helper.make_tensor_value_info(name, TensorProto.FLOAT, None))

@@ -14,6 +14,7 @@ from onnx import NodeProto, TensorProto, helper
 from calibrators.arrays import Array
 from calibrators.graph_view import GraphView, attribute, layer_name, nested_graphs, set_nodes
 from calibrators.qdq_rules import QDQ
+from calibrators.shape_inference import infer_shapes
 from service.errors import OctavoError
 from service.graphs.onnx_edges import known_values
 
@@ -56,7 +57,7 @@ def spell_out_grids(model: onnx.ModelProto, grids: Mapping[str, Grid]) -> None:
 
 def spell_out_qdq(model: onnx.ModelProto) -> None:
     """Replaces each QuantizeLinear and DequantizeLinear whose scale is a constant."""
-    typed = known_values(onnx.shape_inference.infer_shapes(model).graph)
+    typed = known_values(infer_shapes(model).graph)
     view, nodes = GraphView(model.graph), []
     for node in model.graph.node:
         if node.op_type not in QDQ or not all(view.is_constant(name) for name in node.input[1:] if name):

@@ -8,6 +8,7 @@ from onnxscript import optimizer
 from calibrators.graph_view import GraphView, nested_graphs, rename_reads
 from calibrators.qdq_rules import QDQ
 from calibrators.retype import element_types, to_float32, widen_float16
+from calibrators.shape_inference import infer_shapes
 from service.graphs.fold_affine import fold_affine
 from service.graphs.rounding import spell_out_qdq
 from service.graphs.small_integers import widen_small_integers
@@ -38,10 +39,6 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def infer_shapes(model: onnx.ModelProto) -> onnx.ModelProto:
-    return onnx.shape_inference.infer_shapes(model, data_prop=True)
-
-
 def _compute_constant_outputs(graph: onnx.GraphProto) -> None:
     """Segments are made of nodes, so every output needs one."""
     view = GraphView(graph)
@@ -62,7 +59,7 @@ def _forget_shapes(model: onnx.ModelProto) -> None:
 
 def _fold_constants(proto: onnx.ModelProto) -> onnx.ModelProto:
     _forget_shapes(proto)
-    model = onnx_ir.from_proto(infer_shapes(proto))
+    model = onnx_ir.from_proto(infer_shapes(proto, data_prop=True))
     passes.InlinePass()(model)
     for _ in range(8):  # each round can uncover shapes that let the next fold more
         result = optimizer.fold_constants(

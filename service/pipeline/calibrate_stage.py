@@ -6,6 +6,7 @@ import onnx
 
 from calibrators.chain import Series
 from calibrators.findings import Finding
+from calibrators.histogram import load_kernel
 from calibrators.outcome import settle
 from calibrators.quantizer import Quantized, Recipe
 from calibrators.samples import Samples
@@ -22,6 +23,10 @@ from service.pipeline.software import loaded_software
 from service.pipeline.workspace import GraphResult, Request, Workspace, read_record, write_record
 
 _GOLDEN_SAMPLES_WHEN_OFF = 8
+
+
+def warm_up() -> None:
+    load_kernel()
 
 
 def run(request: Request, workspace: Workspace, progress: Progress) -> None:

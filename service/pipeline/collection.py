@@ -14,10 +14,10 @@ import onnx
 from calibrators.arrays import Batch
 from calibrators.chain import Chain, Series
 from calibrators.collector import Collector, Statistics
+from calibrators.cores import usable_cores
 from calibrators.cost import COUNTED, WEIGHTED
 from calibrators.findings import Method
 from calibrators.methods import activation_ranges
-from calibrators.simulation import usable_cores
 from service.datasets.dataset import Dataset
 from service.errors import OctavoError
 from service.graphs.match import cannot_run

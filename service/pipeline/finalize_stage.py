@@ -4,7 +4,7 @@ from pathlib import Path
 
 from service.engines import targets
 from service.engines.builder import build_plan
-from service.files import describe_file, files_under
+from service.files import describe_files, files_under
 from service.pipeline.manifest import MANIFEST, Engine, Manifest, Origin, Segment, Verdict
 from service.pipeline.progress import Progress
 from service.pipeline.report import REPORT, Report
@@ -54,7 +54,7 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
         verdict=Verdict(
             passed=report.accuracy.passed, int8_share=report.calibration.int8_share, warnings=report.warnings
         ),
-        files={name: describe_file(path) for name, path in files_under(folder).items()},
+        files=describe_files(files_under(folder)),
     )
     (folder / MANIFEST).write_text(manifest.to_json(), "utf-8")
 

@@ -36,7 +36,7 @@ def main() -> None:
         logging.getLogger(package).setLevel(logging.INFO)
     progress = Progress(lambda status: print(status.model_dump_json(), file=statuses, flush=True))
     try:
-        _module(stage)
+        getattr(_module(stage), "warm_up", lambda: None)()
         sys.stdin.read()  # it is closed when it is this stage's turn
         run_stage(stage, Workspace(root), progress)
     except Exception as error:

@@ -65,11 +65,12 @@ class Workspace:
     root: Path
 
     @classmethod
-    def create(cls, root: Path, request: Request) -> "Workspace":
+    def create(cls, root: Path, request: Request | None = None) -> "Workspace":
         workspace = cls(root)
         workspace.version.mkdir(parents=True, exist_ok=True)
         workspace.scratch.mkdir()
-        write_record(workspace.request_file, request)
+        if request is not None:
+            write_record(workspace.request_file, request)
         return workspace
 
     @property
