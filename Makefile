@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test lint benchmark constraints
+.PHONY: install demo test test-gpu lint benchmark constraints
 
 install: $(READY)
 
@@ -15,8 +15,22 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: $(READY) build/wheels/.ready
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# The tests of tests/gpu, on this machine's GPU and TensorRT in place of the doubles.
+test-gpu: $(READY) build/wheels/.ready
+	$(BIN)/python -c 'import tensorrt' || $(BIN)/python -m pip install --quiet --editable '.[gpu]'
+	OCTAVO_TEST_GPU=1 $(BIN)/python -m pytest tests/gpu
+
+# What tests compare the doubles and the Triton configs with. These cannot share one environment, and TensorRT has
+# no bindings for some Pythons; a test that lacks its wheel says that it was skipped.
+WHEELS := tensorrt-bindings==8.6.1 $(addprefix tensorrt-cu12-bindings==,10.3.0 10.16.1.11 11.4.0.106)
+FETCH := $(BIN)/python -m pip install --quiet --no-deps --upgrade --target
+build/wheels/.ready: | $(READY)
+	$(FETCH) build/wheels/tritonclient tritonclient==2.75.0
+	for wheel in $(WHEELS); do $(FETCH) build/wheels/$${wheel#*==} --only-binary :all: $$wheel || true; done
+	touch $@
 
 lint: $(READY)
 	$(BIN)/ruff check .

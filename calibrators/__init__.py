@@ -1,6 +1,6 @@
 """Octavo's numerics: arrays and ONNX graphs in, arrays and ONNX graphs out.
 
-`quantize`, `Result`, `Budget` and `Finding` are public. The modules are not.
+`quantize`, `Result`, `Budget`, `Finding` and `EntropyCalibrator` are public. The modules are not.
 """
 
 import importlib
@@ -10,12 +10,15 @@ from calibrators.findings import Budget, Finding
 
 if TYPE_CHECKING:
     from calibrators.api import Result, quantize
+    from calibrators.entropy_calibrator import EntropyCalibrator as EntropyCalibrator
 
+# Without EntropyCalibrator, so that `import *` works where there is no TensorRT.
 __all__ = ["Budget", "Finding", "Result", "quantize"]
+_MODULES = {"Result": "api", "quantize": "api", "EntropyCalibrator": "entropy_calibrator"}
 
 
 def __getattr__(name: str) -> Any:
-    # Late, so that importing the light modules does not load ONNX Runtime.
-    if name in __all__:
-        return getattr(importlib.import_module("calibrators.api"), name)
+    # Late, so that importing the light modules loads neither ONNX Runtime nor TensorRT.
+    if name in _MODULES:
+        return getattr(importlib.import_module(f"calibrators.{_MODULES[name]}"), name)
     raise AttributeError(f"module 'calibrators' has no attribute {name!r}")

@@ -1,37 +1,29 @@
 """TensorRT's calibration cache: a header, then `name: hex` with the float32 bits of each scale."""
 
+import json
+import math
+import re
 import struct
 from collections.abc import Mapping
 
-from onnx import GraphProto
+from calibrators.scales import INT8_MAX, scale_for
 
-from calibrators.cost import COUNTED
-from calibrators.graph_view import GraphView
-from calibrators.placement import Placement
-from calibrators.scales import scale_for
-
-# TensorRT 10.3, as in JetPack 6.
-HEADER = "TRT-100300-EntropyCalibration2"
-_DECODING = ("Add", "Div", "Exp", "Gather", "Mul", "Pow", "Slice", "Split", "Sub")
+USUAL_TENSORRT = "10.3.0"  # as in JetPack 6
+_HEADER = re.compile(r"TRT-\d+-(EntropyCalibration2?|MinMaxCalibration)")
+_LAST_WITH_CACHES = 10
 
 
-def cacheable(graph: GraphProto, placement: Placement) -> set[str]:
-    """The tensors that a builder may make INT8. With no entry, the others stay float.
-
-    Left out are the inputs of float layers, and the arithmetic after the last layers, such as box decoding.
-    """
-    view, upstream = GraphView(graph), set[str]()
-    for node in reversed(graph.node):
-        if node.op_type in COUNTED or upstream & set(node.output):
-            upstream.update(node.input)
-    found = set(upstream)
-    for node in graph.node:
-        sources = [name for name in node.input if name and not view.is_constant(name)]
-        is_bias = node.op_type == "Add" and any(view.made_by(name, *COUNTED) for name in sources)
-        if node.op_type in COUNTED or ((is_bias or node.op_type not in _DECODING) and found.issuperset(sources)):
-            found.update(node.output)
-    float_inputs = {name for layer in placement.float_layers for name in view.producers[layer].input}
-    return found - (float_inputs - placement.activations)
+def header_for(version: str) -> str:
+    """TensorRT silently passes over a cache whose header is not its own."""
+    found = re.fullmatch(r"v?([0-9]{1,2})\.([0-9]{1,2})(?:\.([0-9]{1,2})(?:[.+-][\w.+-]*)?)?", version.strip())
+    if found is None:
+        raise ValueError(f"{version[:40]!r} is not a TensorRT version such as 8.6.1 or 10.3.0")
+    major, minor, patch = (int(number or 0) for number in found.groups())
+    if not 7 <= major <= _LAST_WITH_CACHES:
+        raise ValueError(f"TensorRT {major} does not read these caches; 7 to {_LAST_WITH_CACHES} do")
+    if major < 10 and found[3] is None:
+        raise ValueError(f"the header needs all three numbers of TensorRT {major}.{minor}, such as 8.6.1")
+    return f"TRT-{major * (10_000 if major >= 10 else 1000) + minor * 100 + patch}-EntropyCalibration2"
 
 
 def format_cache(ranges: Mapping[str, float]) -> bytes:
@@ -40,4 +32,31 @@ def format_cache(ranges: Mapping[str, float]) -> bytes:
         for name, largest in ranges.items()
         if "\n" not in name  # the format cannot hold such a name; its tensor falls back to float
     ]
-    return "\n".join([HEADER, *lines, ""]).encode()
+    return "\n".join([header_for(USUAL_TENSORRT), *lines, ""]).encode()
+
+
+def for_tensorrt(cache: bytes, version: str) -> bytes:
+    return header_for(version).encode() + b"\n" + cache.partition(b"\n")[2]
+
+
+def parse_cache(cache: bytes) -> dict[str, float]:
+    """Each tensor's range. Those with a scale of zero, which TensorRT writes for empty ones, are left out."""
+    text = cache.decode(json.detect_encoding(cache), errors="replace").strip("\ufeff\0\x1a \t\r\n")
+    header, *lines = re.split(r"\r\n?|\n", text)
+    if not _HEADER.fullmatch(header.strip()):
+        raise ValueError(f"it starts with {header[:40]!r}, and not with a header like {header_for(USUAL_TENSORRT)}")
+    ranges = {}
+    for number, line in enumerate(lines, 2):
+        name, _, bits = line.rpartition(":")  # TensorFlow's names have colons
+        if not line.strip():
+            continue
+        if not name or not re.fullmatch("[0-9a-fA-F]{1,8}", bits.strip()):
+            raise ValueError(f"line {number}, {line[:60]!r}, is not a name and a scale in hex")
+        (scale,) = struct.unpack(">f", bytes.fromhex(bits.strip().zfill(8)))
+        if math.isnan(scale) or scale < 0:
+            raise ValueError(f"line {number} gives {name} the scale {scale}")
+        if 0 < scale < math.inf:
+            ranges[name] = scale * INT8_MAX
+    if not ranges:
+        raise ValueError("it has no scales")
+    return ranges

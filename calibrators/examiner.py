@@ -37,18 +37,18 @@ class Examiner:
         self._joined = {} if original else {n: found for n, found in joined.items() if n in budgets or detections}
         self._kept = Batches()
 
-    def examine(self, engines: Sequence[onnx.ModelProto], watch: Watcher | None = None) -> Gate:
+    def examine(self, engines: Sequence[onnx.ModelProto | Runner], watch: Watcher | None = None) -> Gate:
+        """Graphs are simulated."""
         gate = Gate(self.budgets, {name: found.parts for name, found in self._joined.items()}, self._detections)
-        runners = [Simulator(model, round_float16=True) for model in engines]
+        runners = [Simulator(e, round_float16=True) if isinstance(e, onnx.ModelProto) else e for e in engines]
         chain = self._series.chain(runners)
         for batch, expected in self._with_answers():
             actual = chain.trace(batch.feed)
             gate.add(batch, expected, actual)
             for at, run in enumerate(runners if self._detections and not self._original else ()):
                 # A later engine is given the float inputs, since it would otherwise be looking at other boxes.
-                own = (
-                    run({**batch.feed, **expected}) if at else {v.name: actual[v.name] for v in engines[0].graph.output}
-                )
+                first = self._series.engines[0].graph.output
+                own = run({**batch.feed, **expected}) if at else {value.name: actual[value.name] for value in first}
                 gate.add_engine_outputs(batch, expected, own)
             if watch is not None:
                 watch(batch, *({name: side[name] for name in self.budgets} for side in (expected, actual)))

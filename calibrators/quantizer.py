@@ -7,7 +7,7 @@ from functools import cached_property
 import onnx
 
 from calibrators import trained
-from calibrators.cache import cacheable
+from calibrators.cacheable import cacheable
 from calibrators.collector import Collector, Statistics, largest_values
 from calibrators.equalize import Equalizer
 from calibrators.findings import Method
@@ -83,7 +83,9 @@ class Quantizer:
         feeds: Callable[[], Batches],
         exclude: Sequence[str] = (),
         weights_only: bool = False,
+        given_ranges: Mapping[str, float] | None = None,
     ) -> None:
+        self._given_ranges = given_ranges
         self.statistics, self.feeds, self._weights_only = statistics, feeds, weights_only
         self.model, self.trained_ranges = (model, {}) if weights_only else trained.without_rounding(model)
         self._excluded = excluded(model.graph, exclude)
@@ -92,6 +94,10 @@ class Quantizer:
 
     def ranges(self, method: Method) -> dict[str, float]:
         """For the tensors of the float graph."""
+        if self._given_ranges is not None:
+            return {
+                n: r for n, r in self._given_ranges.items() if n in self.statistics.histograms
+            } | self.trained_ranges
         return activation_ranges(self.statistics.histograms, method) | self.trained_ranges
 
     def build(self, recipe: Recipe, advance: Callable[[], None] = lambda: None) -> Quantized:

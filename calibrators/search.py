@@ -31,6 +31,8 @@ class Settings:
     correct: bool = True
     exclude: Sequence[str] = ()
     weights_only: bool = False
+    given_ranges: Sequence[Mapping[str, float]] | None = None
+    """For each engine, those of a calibration cache. They stand in for a method's."""
 
 
 @dataclass
@@ -76,8 +78,9 @@ class Search:
         self._series, self._samples, self._settings, self.reporter = series, samples, settings, reporter
         self.budgets, self._detections, self._statistics = budgets, detections, statistics
         self.work = max(sum(found.multiply_adds.total() for found in statistics) + other_work, 1)
+        given: Sequence[Mapping[str, float] | None] = settings.given_ranges or [None for _ in statistics]
         self.quantizers = [
-            Quantizer(model, found, partial(self._feeds, at), settings.exclude, settings.weights_only)
+            Quantizer(model, found, partial(self._feeds, at), settings.exclude, settings.weights_only, given[at])
             for at, (model, found) in enumerate(zip(series.engines, statistics, strict=True))
         ]
         self._use_subsets(1 if settings.method == "auto" else _QUICK_EFFORT)

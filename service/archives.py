@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from service.errors import Code, OctavoError, brief
-from service.files import CHUNK
+from service.files import CHUNK, size_text
 
 DAMAGED = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, lzma.LZMAError, zlib.error, EOFError)
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -38,6 +38,29 @@ def is_archive(head: bytes) -> bool:
     return head.startswith((b"PK\x03\x04", b"PK\x05\x06", *_COMPRESSED)) or head[257:262] == b"ustar"
 
 
+class Allowance:
+    """How much more one archive may unpack to."""
+
+    def __init__(self, filename: str) -> None:
+        from service.settings import read_settings  # slow to import, and plain files do without
+
+        self._filename, self._settings = filename, read_settings()
+        self._members = self._bytes = 0
+
+    def take(self, members: int = 0, size: int = 0) -> None:
+        self._members, self._bytes = self._members + members, self._bytes + size
+        if self._members > self._settings.max_members:
+            message = f"{self._filename} holds more than {self._settings.max_members} files."
+            raise OctavoError("too_large", message, "A few hundred samples are enough. Or raise OCTAVO_MAX_MEMBERS.")
+        if self._bytes > self._settings.max_unpacked:
+            message = f"{self._filename} unpacks to more than {size_text(self._settings.max_unpacked)}."
+            raise OctavoError("too_large", message, "A few hundred samples are enough. Or raise OCTAVO_MAX_UNPACKED.")
+
+    def take_zip(self, archive: zipfile.ZipFile) -> None:
+        """All at once, since zipfile never gives more than a member's stated size."""
+        self.take(len(archive.infolist()), sum(member.file_size for member in archive.infolist()))
+
+
 def unpack(path: Path, filename: str, scratch: Path, code: Code) -> Path:
     """A new folder with the archive's files. `filename` and `code` are for errors."""
     unpacker = _Unpacker(Path(tempfile.mkdtemp(dir=scratch)), filename, code)
@@ -45,8 +68,7 @@ def unpack(path: Path, filename: str, scratch: Path, code: Code) -> Path:
         if head_of(path, 2) == b"PK":
             unpacker.from_zip(path)
         elif head_of(path, 2) == b"\x1f\x8b" and not tarfile.is_tarfile(path):
-            with gzip.open(path) as packed:
-                unpacker.write(filename.removesuffix(".gz") or "content", packed)
+            unpacker.from_gzip(path)
         else:
             unpacker.from_tar(path)
     except (*DAMAGED, NotImplementedError) as error:
@@ -58,9 +80,11 @@ def unpack(path: Path, filename: str, scratch: Path, code: Code) -> Path:
 class _Unpacker:
     def __init__(self, folder: Path, filename: str, code: Code) -> None:
         self.folder, self._filename, self._code = folder, filename, code
+        self._allowance = Allowance(filename)
 
     def from_zip(self, path: Path) -> None:
         with zipfile.ZipFile(path) as archive:
+            self._allowance.take_zip(archive)
             for member in archive.infolist():
                 name = _zip_name(member)
                 if stat.S_ISLNK(member.external_attr >> 16):
@@ -74,13 +98,21 @@ class _Unpacker:
     def from_tar(self, path: Path) -> None:
         with tarfile.open(path) as archive:
             for member in archive:
+                self._allowance.take(1, member.size)
                 if member.isfile() and (packed := archive.extractfile(member)):
                     self.write(member.name, packed)
                 elif not member.isdir():
                     hint = "Pack the files themselves: tar --dereference --hard-dereference."
                     raise self._refusal(member.name, "is a link or a device", hint)
 
-    def write(self, name: str, content: IO[bytes] | gzip.GzipFile) -> None:
+    def from_gzip(self, path: Path) -> None:
+        name = self._filename.removesuffix(".gz").lstrip(".") or "content"
+        with gzip.open(path) as packed, (self.folder / Path(name[-60:]).name).open("wb") as file:
+            while chunk := packed.read(CHUNK):
+                self._allowance.take(size=len(chunk))
+                file.write(chunk)
+
+    def write(self, name: str, content: IO[bytes]) -> None:
         inner = PurePosixPath(name)
         if inner.is_absolute() or ".." in inner.parts:
             raise self._refusal(name, "lies outside the archive", "Pack it from inside its folder.")

@@ -18,6 +18,15 @@ class FileInfo(BaseModel):
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
 
 
+def describe_bytes(content: bytes) -> FileInfo:
+    return FileInfo(size=len(content), sha256=hashlib.sha256(content).hexdigest())
+
+
+def size_text(size: float) -> str:
+    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
+    return f"{size / 1024**power:.4g} {('bytes', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
+
+
 def describe_file(path: Path) -> FileInfo:
     digest, size = hashlib.sha256(), 0
     with path.open("rb") as file:

@@ -32,6 +32,7 @@ def _byte_count(value: object) -> object:
 AnyCase = BeforeValidator(lower)
 Names = Annotated[list[str], BeforeValidator(listed)]
 Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+Whole = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(ge=1, lt=2**31)]
 Bytes = Annotated[int, BeforeValidator(_byte_count), Field(ge=1, lt=2**50)]
 

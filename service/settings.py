@@ -1,14 +1,50 @@
 """Settings, from `OCTAVO_*` environment variables."""
 
 from pathlib import Path
+from typing import Annotated, Literal
 
+from pydantic import Field, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from service.errors import OctavoError
+from service.option_types import AnyCase, Bytes, Count
+
+Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="OCTAVO_", env_ignore_empty=True)
 
-    data: Path = Path("octavo-data")
-    """The server's folder: the database, the blobs and scratch space."""
-    url: str = "http://127.0.0.1:8000"
-    """The server that `submit` and `pull` talk to."""
+    url: str = Field("http://127.0.0.1:8000", description="The server that the commands talk to.")
+    token: SecretStr | None = Field(None, description="The token that they send.")
+    data: Path = Field(Path("octavo-data"), description="Scratch space, and by default the database and the blobs.")
+    database_url: SecretStr | None = Field(None, description="`postgresql://USER:PASSWORD@HOST/DATABASE`.")
+    store_url: str | None = Field(
+        None, description="`s3://BUCKET/PREFIX`, or a folder. The `AWS_*` variables give the keys and the endpoint."
+    )
+    admin_token: SecretStr | None = Field(None, description="A first admin token, of 24 characters or more.")
+    cache: Path | None = Field(None, description="Where timing caches go. By default, `~/.cache/octavo`.")
+    log_format: Annotated[Literal["auto", "text", "json"], AnyCase] = Field(
+        "auto", description="`text` or `json`. `auto` is text at a terminal."
+    )
+    max_upload: Bytes = Field(32 << 30, description="The largest request.")
+    max_unpacked: Bytes = Field(64 << 30, description="The most that one archive may unpack to.")
+    max_members: Count = Field(2_000_000, description="The most files in one archive.")
+    max_pixels: Count = Field(250_000_000, description="The most pixels in one picture.")
+    max_queue: Count = Field(1000, description="The most unfinished jobs.")
+    stage_memory: Bytes | None = Field(None, description="The most memory for a stage. By default, 90% of all.")
+    stage_seconds: Seconds = Field(6 * 3600, description="The longest that a stage may run.")
+    stop_seconds: Seconds = Field(20, description="How long a stop waits for requests and for the running stage.")
+    worker_timeout: Annotated[Seconds, Field(ge=1)] = Field(
+        30, description="The seconds of silence after which a worker's job moves to another."
+    )
+
+
+def read_settings(data: Path | None = None) -> Settings:
+    try:
+        return Settings(data=data) if data else Settings()
+    except ValidationError as error:
+        faults = (
+            f"OCTAVO_{str(e['loc'][0]).upper()}: {e['msg'].removeprefix('Value error, ')}." for e in error.errors()
+        )
+        raise OctavoError("invalid_settings", " ".join(faults), "docs/settings.md lists every setting.") from None

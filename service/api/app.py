@@ -2,16 +2,24 @@
 
 from importlib import metadata
 
-import sqlalchemy as sa
 from fastapi import FastAPI
 
-from service.api import job_routes, model_routes, problems
+from service.api import (
+    alias_routes,
+    file_routes,
+    job_routes,
+    operation_routes,
+    problems,
+    upload_routes,
+    version_routes,
+    worker_routes,
+)
 from service.api.context import Context
-from service.api.schemas import Health
-from service.registry.tables import jobs
+from service.api.front_door import FrontDoor
+from service.api.metrics import Metrics
 
 
-def create_app(context: Context) -> FastAPI:
+def create_app(context: Context, is_loopback: bool) -> FastAPI:
     app = FastAPI(
         title="Octavo",
         version=metadata.version("octavo"),
@@ -19,20 +27,17 @@ def create_app(context: Context) -> FastAPI:
         redoc_url=None,
         responses={"4XX": {"model": problems.Problem, "description": f"An error, as {problems.MEDIA_TYPE}"}},
     )
-    app.state.context = context
+    app.state.context, app.state.metrics = context, Metrics(context.storage.database)
     problems.install(app)
-    app.include_router(job_routes.router)
-    app.include_router(model_routes.router)
-
-    @app.get("/healthz", tags=["health"])
-    async def is_alive() -> Health:
-        return Health()
-
-    @app.get("/readyz", tags=["health"])
-    def is_ready() -> Health:
-        """Whether the database answers."""
-        with context.storage.database.connect() as connection:
-            connection.execute(sa.select(jobs.c.id).limit(1))
-        return Health()
-
+    app.add_middleware(FrontDoor, context=context, metrics=app.state.metrics, is_loopback=is_loopback)
+    for routes in (
+        job_routes,
+        version_routes,
+        file_routes,
+        alias_routes,
+        upload_routes,
+        worker_routes,
+        operation_routes,
+    ):
+        app.include_router(routes.router)
     return app

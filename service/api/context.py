@@ -4,14 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends, Header, Request
 
 from service.jobs.queue import JobQueue
+from service.registry import aliases
 from service.registry.storage import Storage
+from service.registry.versions import Version
+from service.settings import Settings
 
 
 @dataclass(frozen=True)
 class Context:
+    settings: Settings
     storage: Storage
     queue: JobQueue
     is_stopping: Callable[[], bool]
@@ -23,3 +27,22 @@ async def _context(request: Request) -> Context:
 
 
 Shared = Annotated[Context, Depends(_context)]
+
+
+def _any_version(name: str, ref: str, shared: Shared) -> Version:
+    with shared.storage.database.connect() as connection:
+        return aliases.resolve(connection, name, ref)
+
+
+AnyVersion = Annotated[Version, Depends(_any_version)]
+
+
+async def _standing_version(version: AnyVersion) -> Version:
+    return version.require_standing()
+
+
+StandingVersion = Annotated[Version, Depends(_standing_version)]
+IdempotencyKey = Annotated[
+    str | None,
+    Header(alias="Idempotency-Key", pattern=r"^[ -~]{1,255}$", description="Sending it again returns the first job."),
+]

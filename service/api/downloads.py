@@ -3,28 +3,49 @@
 import base64
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 
 from service.api.problems import problem
 from service.errors import Failure
-from service.files import FileInfo
+from service.files import FileInfo, describe_bytes
+from service.registry.blobs import Blobs
 
-Reader = Callable[[tuple[int, int] | None], Iterator[bytes]]
+_MEDIA_TYPES = {"json": "application/json", "tar": "application/x-tar"}
 
 
-def download(request: Request, file: FileInfo, read: Reader, filename: str, extra: Mapping[str, str]) -> Response:
-    etag = f'"{file.sha256}"'
+@dataclass(frozen=True)
+class Download:
+    size: int
+    tag: str
+    """It changes whenever the content does."""
+    read: Callable[[int, int], Iterator[bytes]]
+    """Takes the start and the end."""
+    is_tag_sha256: bool = True
+
+    @classmethod
+    def of_bytes(cls, content: bytes) -> "Download":
+        return cls(len(content), describe_bytes(content).sha256, lambda start, end: iter([content[start:end]]))
+
+    @classmethod
+    def of_blob(cls, blobs: Blobs, file: FileInfo) -> "Download":
+        return cls(file.size, file.sha256, lambda start, end: blobs.stream(file.sha256, (start, end)))
+
+
+def send(request: Request, file: Download, filename: str, extra: Mapping[str, str]) -> Response:
+    etag = f'"{file.tag}"'
     plain_name = re.sub(r"[^A-Za-z0-9._-]", "_", filename)
     headers = {
         **extra,
         "ETag": etag,
-        "Repr-Digest": f"sha-256=:{base64.b64encode(bytes.fromhex(file.sha256)).decode()}:",
         "Accept-Ranges": "bytes",
         "Cache-Control": "no-cache",  # `latest` moves
         "Content-Disposition": f'attachment; filename="{plain_name}"',
     }
+    if file.is_tag_sha256:
+        headers["Repr-Digest"] = f"sha-256=:{base64.b64encode(bytes.fromhex(file.tag)).decode()}:"
     if etag in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)
     is_current = request.headers.get("if-range", etag) == etag
@@ -37,8 +58,8 @@ def download(request: Request, file: FileInfo, read: Reader, filename: str, extr
     if span:
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{file.size}"
     headers["Content-Length"] = str(end - start)
-    media_type = "application/json" if filename.endswith(".json") else "application/octet-stream"
-    body = iter(()) if request.method == "HEAD" else read(span)
+    media_type = _MEDIA_TYPES.get(filename.rpartition(".")[2], "application/octet-stream")
+    body = iter(()) if request.method == "HEAD" or start == end else file.read(start, end)
     return StreamingResponse(body, 206 if span else 200, headers, media_type)
 
 

@@ -1,37 +1,40 @@
 """/v1/jobs"""
 
 import asyncio
-import tempfile
 import time
-from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
-from service.api.context import Shared
-from service.api.schemas import Limit, Page, page_of
+from service.api.access import READ, SUBMIT, Submitter
+from service.api.bodies import JsonRoute, documented
+from service.api.context import Context, IdempotencyKey, Shared
+from service.api.forms import receive_form, upload_folder
+from service.api.schemas import Limit, Page, Retry, page_of
 from service.api.submission import JobForm, store_submission
-from service.api.uploads import receive_form
 from service.errors import OctavoError
-from service.jobs import records
+from service.jobs import derived, views
 from service.jobs.schemas import Job, State
 from service.pipeline.report import Report
 
-router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
-_SECONDS_BETWEEN_LOOKS = 0.1
-_FORM = {"required": True, "content": {"multipart/form-data": {"schema": JobForm.model_json_schema()}}}
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"], dependencies=[READ], route_class=JsonRoute)
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 
 
-@router.post("", status_code=202, openapi_extra={"requestBody": _FORM})
-async def submit_job(request: Request, response: Response, shared: Shared) -> Job:
-    with tempfile.TemporaryDirectory(dir=shared.storage.scratch) as folder:
-        form = await receive_form(request, JobForm.model_fields, Path(folder))
-        submission = await run_in_threadpool(store_submission, form, shared.storage.blobs)
-    job = await run_in_threadpool(shared.queue.submit, submission)
+def accepted(job: Job, response: Response) -> Job:
     response.headers["Location"] = f"{router.prefix}/{job.id}"
     return job
+
+
+@router.post("", status_code=202, dependencies=[SUBMIT], openapi_extra=documented("multipart/form-data", JobForm))
+async def submit_job(request: Request, response: Response, shared: Shared, key: IdempotencyKey = None) -> Job:
+    await run_in_threadpool(_require_room, shared, key)  # before the upload, and not only after it
+    with upload_folder(request, shared.storage.scratch) as folder:
+        form = await receive_form(request, JobForm.model_fields, folder)
+        submission = await run_in_threadpool(store_submission, form, shared.storage.blobs)
+    return accepted(await run_in_threadpool(shared.queue.submit, submission, key), response)
 
 
 @router.get("")
@@ -40,8 +43,8 @@ def list_jobs(
 ) -> Page[Job]:
     """Newest first."""
     with shared.storage.database.connect() as connection:
-        found = records.newest_first(connection, name=name, state=state, before=cursor, limit=limit + 1)
-        return page_of([shared.queue.with_waiting(connection, job) for job in found], limit, lambda job: job.id)
+        found = views.newest_first(connection, name=name, state=state, before=cursor, limit=limit + 1)
+    return page_of(found, limit, lambda job: job.id)
 
 
 @router.get("/{job_id}")
@@ -51,26 +54,52 @@ async def get_job(
     shared: Shared,
     wait: Annotated[float, Query(ge=0, allow_inf_nan=False, description="Seconds to wait for its end.")] = 0,
 ) -> Job:
-    deadline = time.monotonic() + wait
+    started = time.monotonic()
     while True:
         job = await run_in_threadpool(shared.queue.get, job_id)
-        if job.ended or time.monotonic() >= deadline or shared.is_stopping() or await request.is_disconnected():
+        waited = time.monotonic() - started
+        if job.ended or waited >= wait or shared.is_stopping() or await request.is_disconnected():
             return job
-        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        await asyncio.sleep(min(max(waited / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE, wait - waited))
+
+
+@router.post("/{job_id}/cancel")
+def cancel_job(job_id: str, shared: Shared, caller: Submitter) -> Job:
+    return shared.queue.cancel(job_id, caller.name)
+
+
+@router.post("/{job_id}/retry", status_code=202, dependencies=[SUBMIT])
+def retry_job(
+    job_id: str, response: Response, shared: Shared, body: Retry | None = None, key: IdempotencyKey = None
+) -> Job:
+    """A new job on the same uploads."""
+    body = body or Retry()
+    return accepted(derived.retry(shared.storage, shared.queue, job_id, body.options, body.replace, key), response)
 
 
 @router.get("/{job_id}/log", response_class=PlainTextResponse)
-def get_log(job_id: str, shared: Shared) -> Response:
+def get_log(job_id: str, shared: Shared, cursor: Annotated[int, Query(ge=0, lt=2**31)] = 0) -> Response:
+    """Pass the header `Octavo-Next` as `cursor` to get only what is new."""
     with shared.storage.database.connect() as connection:
-        return PlainTextResponse(records.log_text(connection, job_id), headers={"X-Content-Type-Options": "nosniff"})
+        text, following = views.log_after(connection, job_id, cursor)
+    return PlainTextResponse(text, headers={"Octavo-Next": str(following)})
 
 
 @router.get("/{job_id}/report", response_model=Report)
 def get_report(job_id: str, shared: Shared) -> Response:
     """A job that missed its budget has one too."""
+    return Response(_report_json(job_id, shared), media_type="application/json")
+
+
+def _report_json(job_id: str, shared: Context) -> bytes:
     with shared.storage.database.connect() as connection:
-        digest = records.report_digest(connection, job_id)
+        digest = views.row(connection, job_id).report_sha256
     if digest is None:
         hint = "A job has one when it ends, if it got as far as measuring. See its state and its error."
         raise OctavoError("not_found", f"Job {job_id} has no report.", hint)
-    return Response(shared.storage.blobs.read(digest), media_type="application/json")
+    return shared.storage.blobs.read(digest)
+
+
+def _require_room(shared: Context, key: str | None) -> None:
+    with shared.storage.database.connect() as connection:
+        shared.queue.require_room(connection, key)

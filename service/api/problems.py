@@ -8,6 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from service.errors import Code, Failure, OctavoError, unexpected
+from service.registry.database import OUTAGES, outage
 
 MEDIA_TYPE = "application/problem+json"
 _STATUS: dict[Code, int] = {
@@ -15,11 +16,22 @@ _STATUS: dict[Code, int] = {
     "invalid_options": 422,
     "invalid_model": 422,
     "invalid_dataset": 422,
+    "invalid_cache": 422,
+    "unauthorized": 401,
+    "forbidden": 403,
     "not_found": 404,
+    "conflict": 409,
+    "target_conflict": 409,
+    "unsupported_layout": 409,
+    "withdrawn": 410,
+    "too_large": 413,
+    "queue_full": 429,
+    "unavailable": 503,
     "ambiguous_engine": 409,
     "range_not_satisfiable": 416,
     "storage_error": 507,
 }
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503: {"Retry-After": "5"}}
 
 
 class Problem(Failure):
@@ -33,22 +45,25 @@ class Problem(Failure):
 def problem(failure: Failure, status: int | None = None, headers: Mapping[str, str] | None = None) -> Response:
     status = status or _STATUS.get(failure.code, 500)
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=failure.message, **failure.model_dump())
-    return Response(body.model_dump_json(), status, headers, MEDIA_TYPE)
+    return Response(body.model_dump_json(), status, {**_HEADERS.get(status, {}), **(headers or {})}, MEDIA_TYPE)
+
+
+def failure_of(error: Exception) -> Failure:
+    return unexpected(outage(error) if isinstance(error, OUTAGES) else error)
 
 
 def install(app: FastAPI) -> None:
-    @app.exception_handler(OctavoError)
-    @app.exception_handler(Exception)
-    def on_error(_request: Request, error: Exception) -> Response:
-        return problem(unexpected(error))
+    """For FastAPI's own errors. All others reach the front door."""
 
     @app.exception_handler(RequestValidationError)
     def on_bad_parameter(_request: Request, error: RequestValidationError) -> Response:
-        message = " ".join(f"{fault['loc'][-1]}: {fault['msg']}." for fault in error.errors())
+        message = " ".join(f"{ascii(fault['loc'][-1]).strip(chr(39))}: {fault['msg']}." for fault in error.errors())
         return problem(Failure(code="invalid_request", message=message, hint="/docs describes each parameter."))
 
     @app.exception_handler(HTTPException)
     def on_bad_route(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, OctavoError):
+            return problem(error.__cause__.failure)
         code: Code = "not_found" if error.status_code == 404 else "invalid_request"
         message = f"{request.method} {request.url.path}: {error.detail}."
         failure = Failure(code=code, message=message, hint="/docs lists the routes.")

@@ -1,36 +1,41 @@
 """`octavo convert`: the three stages in a row."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from service.cli.destination import move_into_place, staging_for
-from service.cli.local_stages import run_stages
+from service.cli.local_stages import run_tasks
 from service.cli.model_files import gathered
-from service.cli.verdict import show_verdict
-from service.errors import STAGES
+from service.cli.verdict import show_folder
+from service.engines.targets import is_named
+from service.errors import OctavoError, listing
 from service.files import digest_of
-from service.pipeline.manifest import MANIFEST, Manifest
+from service.pipeline.cache_file import read_cache
 from service.pipeline.options import Options
-from service.pipeline.report import REPORT, Report
-from service.pipeline.workspace import InputFile, Request, read_record
+from service.pipeline.tasks import tasks_for
+from service.pipeline.workspace import InputFile, Request, Workspace
 
 
-def convert_locally(model: Path, dataset: Path, validation: Path | None, options: Options, out: Path) -> None:
+def convert_locally(model: Path, data: Mapping[str, Path | None], options: Options, out: Path, as_json: bool) -> None:
+    if named := list(filter(is_named, options.wanted_targets)):
+        hint = "Use local for this machine's GPU. On another machine, run `octavo build` on the result."
+        raise OctavoError(
+            "invalid_options", f"`convert` has no workers, so it cannot build for {listing(named)}.", hint
+        )
+    if cache := data["cache"]:
+        read_cache(cache, cache.name)
     with staging_for(out) as staging:
 
         def request() -> Request:
+            files = {field: _input_file(path) for field, path in data.items() if path}
             return Request(
-                name=model.resolve().stem,
-                options=options,
-                model=_input_file(model, gathered(model, staging)),
-                dataset=_input_file(dataset),
-                validation=_input_file(validation) if validation else None,
+                name=model.resolve().stem, options=options, model=_input_file(model, gathered(model, staging)), **files
             )
 
-        workspace = run_stages(STAGES, staging, request)
-        manifest = read_record(workspace.version / MANIFEST, Manifest)
-        report = read_record(workspace.version / REPORT, Report)
+        workspace = Workspace.create(staging)
+        run_tasks(tasks_for(options), workspace, request)
         move_into_place(workspace.version, out)
-    show_verdict(manifest, report, str(out))
+    show_folder(out, as_json)
 
 
 def _input_file(named: Path, found: Path | None = None) -> InputFile:

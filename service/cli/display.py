@@ -1,5 +1,6 @@
-"""Progress and errors, on stderr."""
+"""Results on stdout, and progress and errors on stderr."""
 
+import json
 import os
 import re
 import sys
@@ -20,6 +21,16 @@ def printable(text: str) -> str:
 
 def tell(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def show_result(result: object, text: str, as_json: bool) -> None:
+    print(json.dumps(result, indent=2) if as_json else printable(text), flush=True)
+
+
+def show_table(result: object, header: Sequence[str], rows: Sequence[Sequence[object]], as_json: bool) -> None:
+    cells = [[" ".join(str(cell).splitlines()) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    show_result(result, "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), as_json)
 
 
 def show_failure(failure: Failure) -> None:

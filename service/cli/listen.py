@@ -1,8 +1,6 @@
 """Opens the server's socket."""
 
-import ipaddress
 import socket
-import sys
 
 from service.errors import OctavoError
 
@@ -15,6 +13,4 @@ def listen(host: str, port: int) -> socket.socket:
         raise OctavoError("invalid_settings", message, "Choose another --port or --host.") from error
     # Accepted connections inherit this. Without it, each reply on a kept-alive one waits for a delayed ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-        print("warning: Octavo has no sign-in. Anyone who can reach this port can use it.", file=sys.stderr)
     return listener

@@ -1,57 +1,57 @@
-"""Runs stages on this machine, with no server."""
+"""Runs a job's tasks on this machine, with no server."""
 
 import asyncio
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from service.cli.display import StageBars, stage_bars, tell
-from service.errors import OctavoError, StageName
+from service.errors import OctavoError
+from service.pipeline.options import BuildRequest
 from service.pipeline.progress import StageStatus
 from service.pipeline.stage_runner import run_in_child
-from service.pipeline.workspace import Request, Workspace, write_record
+from service.pipeline.tasks import Task
+from service.pipeline.workspace import Request, Workspace
 
-_WITH_A_TELLING_LOG = ("internal_error", "stage_crashed", "build_failed")
+_WITH_A_TELLING_LOG = ("internal_error", "stage_crashed", "build_failed", "engine_mismatch", "engine_incompatible")
+_TASKS_LOADED_AHEAD = 2
 
 
-def run_stages(stages: Sequence[StageName], root: Path, request: Callable[[], Request]) -> Workspace:
-    """`request` may take its time: the first stage loads its libraries meanwhile."""
-    workspace = Workspace.create(root)
-    with stage_bars(stages) as bars:
-        asyncio.run(_run(stages, workspace, request, bars))
-    return workspace
+def run_tasks(tasks: Sequence[Task], workspace: Workspace, request: Callable[[], Request | BuildRequest]) -> None:
+    """`request` may take its time: the first task loads its libraries meanwhile."""
+    with stage_bars(list(dict.fromkeys(task.stage for task in tasks))) as bars:
+        asyncio.run(_run(tasks, workspace, request, bars))
 
 
 async def _run(
-    stages: Sequence[StageName], workspace: Workspace, request: Callable[[], Request], bars: StageBars
+    tasks: Sequence[Task], workspace: Workspace, request: Callable[[], Request | BuildRequest], bars: StageBars
 ) -> None:
-    turns, logs = {stage: asyncio.Event() for stage in stages}, {stage: list[str]() for stage in stages}
-    children: dict[StageName, asyncio.Task[StageStatus]] = {}
+    turns, logs = {task: asyncio.Event() for task in tasks}, {task: list[str]() for task in tasks}
+    children: dict[Task, asyncio.Task[StageStatus]] = {}
 
-    def spawn(stage: StageName) -> None:
-        if stage not in children:
-            child = run_in_child(stage, workspace, partial(show, stage), logs[stage].append, turns[stage].wait)
-            children[stage] = asyncio.create_task(child)
+    def spawn(task: Task) -> None:
+        if task not in children:
+            child = run_in_child(task, workspace, partial(show, task), logs[task].append, turns[task].wait)
+            children[task] = asyncio.create_task(child)
 
-    def show(stage: StageName, status: StageStatus) -> None:
-        bars.update(stage, status.done, status.total, status.activity)
-        for later in stages:  # they load only now, so as not to hold the first one up
+    def show(task: Task, status: StageStatus) -> None:
+        bars.update(task.stage, status.done, status.total, status.activity)
+        for later in tasks[: tasks.index(task) + 1 + _TASKS_LOADED_AHEAD]:  # only now, so as not to hold this one up
             spawn(later)
 
-    spawn(stages[0])
-    write_record(workspace.request_file, await asyncio.to_thread(request))
+    spawn(tasks[0])
+    workspace.ask(await asyncio.to_thread(request))
     warnings: list[str] = []
-    for stage in stages:  # on a failure, asyncio.run cancels those that still wait
-        spawn(stage)
-        turns[stage].set()
-        status = await children[stage]
+    for task in tasks:  # on a failure, asyncio.run cancels those that still wait
+        spawn(task)
+        turns[task].set()
+        status = await children[task]
         warnings += status.warnings
         if status.failure is not None:
             for warning in warnings:
                 tell(f"warning: {warning}")
             if status.failure.code in _WITH_A_TELLING_LOG:
-                status.failure.hint += f" The log is in {_save_log(logs[stage])}."
+                status.failure.hint += f" The log is in {_save_log(logs[task])}."
             raise OctavoError.of(status.failure)
 
 

@@ -9,12 +9,22 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calibrators.arrays import Array
-from service.cli.display import libraries_silenced, printable, tell
+from service.cli.display import libraries_silenced, show_result, tell
+from service.engines.targets import Machine
 from service.errors import OctavoError
-from service.pipeline.replay import open_for, read_version, replay
+from service.pipeline.manifest import Engine, Manifest
+from service.pipeline.replay import open_for, replay
+from service.pipeline.version_folder import engines_for_here, read_version
 
 
-def run_version(folder: Path, dataset_path: Path, out: Path) -> None:
+def run_version(
+    folder: Path,
+    dataset_path: Path,
+    out: Path,
+    target: str | None = None,
+    simulate: bool = False,
+    as_json: bool = False,
+) -> None:
     manifest, warnings = read_version(folder), list[str]()
     is_taken = out.resolve() in (dataset_path.resolve(), *((folder / name).resolve() for name in manifest.files))
     if out.is_dir() or is_taken:
@@ -24,7 +34,8 @@ def run_version(folder: Path, dataset_path: Path, out: Path) -> None:
         spools = {spec.name: _Spool(Path(scratch, str(at))) for at, spec in enumerate(manifest.outputs)}
         with libraries_silenced():
             dataset = open_for(manifest, dataset_path, Path(scratch))
-            for outputs in replay(folder, manifest, dataset, warnings.append):
+            engines, machine = ([], None) if simulate else _engines(manifest, target, warnings)
+            for outputs in replay(folder, manifest, engines, dataset, warnings.append):
                 for name, values in outputs.items():
                     spools[name].add(values)
         with zipfile.ZipFile(Path(scratch, "out"), "w") as archive:
@@ -35,7 +46,21 @@ def run_version(folder: Path, dataset_path: Path, out: Path) -> None:
         Path(scratch, "out").replace(out)
     for warning in dataset.warnings + warnings:
         tell(f"warning: {warning}")
-    print(printable(f"Wrote {', '.join(spools)} for {len(dataset)} samples to {out}, simulated on CPU."))
+    how = f"run by the {engines[0].target} engine on the {machine.gpu}" if machine else "simulated on CPU"
+    result = {"outputs": list(spools), "samples": len(dataset), "measured_on": "engine" if machine else "simulation"}
+    show_result(result, f"Wrote {', '.join(spools)} for {len(dataset)} samples to {out}, {how}.", as_json)
+
+
+def _engines(manifest: Manifest, target: str | None, warnings: list[str]) -> tuple[list[Engine], Machine | None]:
+    """None where none loads, unless a target was asked for."""
+    try:
+        return engines_for_here(manifest, target)
+    except OctavoError as error:
+        if target is not None:
+            raise
+        if error.failure.code != "gpu_unavailable":
+            warnings.append(error.failure.message)
+        return [], None
 
 
 class _Spool:

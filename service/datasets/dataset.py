@@ -87,7 +87,7 @@ class Dataset(ABC):
 def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
     """Converts to the input's type, unless that would change what the numbers mean."""
     if spec.dtype == "string" and values.dtype.kind in "OSU":
-        return np.array([_as_bytes(value) for value in values.flat], object).reshape(values.shape)
+        return as_strings(values)
     if values.dtype.kind not in "biuf" or spec.dtype == "string":
         message = f"{sample} holds {values.dtype} values, and the input {spec.name} takes {spec.dtype}."
         raise OctavoError("invalid_dataset", message, f"Save the array as {spec.dtype}.")
@@ -101,6 +101,11 @@ def _by_value(values: Array, spec: TensorSpec, sample: str) -> Array:
         message = f"{sample} has the value {odd:g}, which the {spec.dtype} input {spec.name} cannot hold."
         raise OctavoError("invalid_dataset", message, "Save the values as the model takes them, unscaled.")
     return converted
+
+
+def as_strings(values: Array) -> Array:
+    """In the form that the runtimes take."""
+    return np.array([_as_bytes(value) for value in values.flat], object).reshape(values.shape)
 
 
 def _as_bytes(value: str | bytes) -> bytes:

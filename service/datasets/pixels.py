@@ -1,6 +1,7 @@
 """Decodes a picture and applies its preprocessing."""
 
 import io
+from functools import cache
 from typing import IO
 
 import numpy as np
@@ -11,14 +12,27 @@ from service.datasets.preprocess import Preprocess
 
 # Pillow opens many more, some of them by starting other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF", "JPEG2000")
-UNREADABLE = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
+UNREADABLE = (OSError, SyntaxError, ValueError, EOFError)
 
 
 def open_picture(content: bytes | IO[bytes]) -> Image.Image:
     """Reads only the header."""
     Image.init()
+    Image.MAX_IMAGE_PIXELS = None  # Pillow's own limit is lower than some cameras' pictures
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     return Image.open(file, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > _most_pixels():
+        raise ValueError(f"{width} x {height} is over the limit of {_most_pixels()} pixels, which is OCTAVO_MAX_PIXELS")
+
+
+@cache
+def _most_pixels() -> int:
+    from service.settings import read_settings  # slow to import, and arrays do without
+
+    return read_settings().max_pixels
 
 
 def is_grey(picture: Image.Image) -> bool:
@@ -27,6 +41,7 @@ def is_grey(picture: Image.Image) -> bool:
 
 def to_input(picture: Image.Image, steps: Preprocess) -> Array:
     """Float32 in the steps' layout, with a batch of one if the layout has that axis."""
+    check_size(*picture.size)
     pixels = np.atleast_3d(np.asarray(_sized(_upright_in_channels(picture, steps), steps), np.float32))
     if pixels.shape[2] == 1 and steps.channels != "grey":  # a deep grey picture, which was kept as floats
         alpha = [np.full_like(pixels, 255)] if steps.channels == "rgba" else []
@@ -56,7 +71,8 @@ def _sized(picture: Image.Image, steps: Preprocess) -> Image.Image:
     method = Image.Resampling[(steps.interpolation or "bilinear").upper()]
     if steps.resize and len(steps.resize) == 1:
         shorter = min(picture.size)
-        picture = picture.resize([steps.resize[0] * side // shorter for side in picture.size], method)
+        check_size(*(size := [steps.resize[0] * side // shorter for side in picture.size]))
+        picture = picture.resize(size, method)
     elif steps.resize and steps.letterbox:
         ratio = min(steps.resize[0] / picture.height, steps.resize[1] / picture.width)
         picture = picture.resize([max(round(side * ratio), 1) for side in picture.size], method)

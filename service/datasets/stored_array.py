@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from calibrators.arrays import Array
-from service.archives import DAMAGED
+from service.archives import DAMAGED, Allowance
 from service.errors import OctavoError, brief
 
 _CHUNK = 1 << 24
@@ -67,6 +67,8 @@ def open_npy(path: Path, name: str, scratch: Path, start: int = 0, size: int | N
 def open_npz(path: Path, filename: str, scratch: Path) -> list[StoredArray]:
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+                Allowance(filename).take_zip(archive)
             return [_open_member(path, archive, member, scratch) for member in archive.infolist() if _is_array(member)]
     except (*DAMAGED, NotImplementedError, RuntimeError) as error:
         raise damaged(filename, error) from error

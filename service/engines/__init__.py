@@ -1,1 +1,1 @@
-"""Builds TensorRT plans."""
+"""Builds, runs and times TensorRT plans."""

@@ -1,102 +1,169 @@
-"""Builds a plan from an ONNX graph with TensorRT-RTX, which needs no GPU."""
+"""Builds a plan from an ONNX graph, with TensorRT 8.6, 10 or 11 or with TensorRT-RTX."""
 
-import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from service.engines.targets import TARGETS
+import onnx
+
+from service.engines.build_monitor import Watcher, monitored
+from service.engines.build_options import BuildOptions
+from service.engines.library import Library
+from service.engines.timing_cache import timing_cache
 from service.errors import OctavoError, brief, listing
 from service.tensors import ShapeRange
 
-log = logging.getLogger(__name__)
+# Takes the network, and gives a calibrators.EntropyCalibrator.
+CalibratorFor = Callable[[Any], AbstractContextManager[Any]]
+_HINTS = {
+    "workspace|insufficient memory": "Raise the option workspace, or lower max_batch_size.",
+    "out of memory|outofmemory": "Free the GPU's memory, or lower workspace or max_batch_size.",
+    "could not find any implementation": "Keep that layer float with calibration.exclude, or raise workspace.",
+    "dla": "Set build.gpu_fallback, or leave build.dla_core out.",
+}
 
 
 @dataclass(frozen=True)
-class Plan:
-    content: bytes
-    runtime: str
-    runtime_version: str
+class Build:
+    profile: Mapping[str, ShapeRange]
+    workspace: int
+    options: BuildOptions = field(default_factory=BuildOptions)
+    compute_capabilities: Sequence[str] = ()
+    """For TensorRT-RTX. Standard TensorRT builds for the GPU that it runs on."""
+    int8: bool = False
+    fp16: bool = False
+    """These two tell a weakly typed build what it may use. A strongly typed one follows the graph."""
+    calibrator: CalibratorFor | None = None
+    timing_cache: Path | None = None
+
+    def is_strongly_typed(self, library: Library) -> bool:
+        needs_flags = self.calibrator is not None or self.options.dla_core is not None
+        return library.has_strong_typing and not (needs_flags and library.has_calibrators)
 
 
 class UnreadableGraph(OctavoError):
-    def __init__(self, faults: Sequence[tuple[str, str, str]]) -> None:
+    def __init__(self, library: Library, faults: Sequence[tuple[str, str, str]]) -> None:
         """Each fault is an operator, a node's name and what is wrong with it."""
         causes = listing((f"{op} {node}: {brief(fault, 200)}" for op, node, fault in faults), 4)
         hint = "Name earlier tensors in the option outputs, or replace those operations in the model."
-        super().__init__("unsupported_model", f"TensorRT-RTX cannot read the graph: {causes}", hint)
+        super().__init__("unsupported_model", f"{library.title} cannot read the graph: {causes}", hint)
         self.faults = faults
 
 
 class UnbuildableGraph(OctavoError):
-    def __init__(self, target: str, cause: str) -> None:
-        hint = "The log has TensorRT's messages. Check the shapes in the option inputs, or raise workspace."
-        super().__init__("build_failed", f"TensorRT-RTX cannot build for {target}: {brief(cause)}", hint)
+    def __init__(self, library: Library, cause: str) -> None:
+        hints = (hint for pattern, hint in _HINTS.items() if re.search(pattern, cause, re.IGNORECASE))
+        hint = next(hints, "Check the shapes in the option inputs, or raise workspace.")
+        message = f"{library.title} cannot build the engine: {brief(cause)}"
+        super().__init__("build_failed", message, f"{hint} The log has TensorRT's messages.")
         self.cause = cause
 
 
-def parse_graph(graph: bytes) -> tuple[Any, Any, Any]:
+def parse_graph(library: Library, graph: bytes, build: Build | None = None) -> tuple[Any, Any, Any]:
     """The builder, the network and the parser, which owns the network's weights."""
-    trt, logger = _tensorrt()
-    logger.errors.clear()
-    builder = trt.Builder(logger)
-    network = builder.create_network(0)
-    parser = trt.OnnxParser(network, logger)
+    trt, build = library.trt, build or Build({}, 0)
+    library.forget_messages()
+    builder, flags = trt.Builder(library.logger), trt.NetworkDefinitionCreationFlag
+    if build.is_strongly_typed(library):
+        network = builder.create_network(1 << int(flags.STRONGLY_TYPED))
+    else:
+        network = builder.create_network(0 if library.has_strong_typing else 1 << int(flags.EXPLICIT_BATCH))
+    parser = trt.OnnxParser(network, library.logger)
+    is_portable = build.options.version_compatible or build.options.hardware_compatibility != "none"
+    if is_portable:  # else it uses a plugin, which such plans cannot hold
+        parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+    if build.options.dla_core is not None and hasattr(trt.OnnxParserFlag, "ADJUST_FOR_DLA"):
+        parser.set_flag(trt.OnnxParserFlag.ADJUST_FOR_DLA)
     if not parser.parse(graph):
         errors = [parser.get_error(index) for index in range(parser.num_errors)]
-        raise UnreadableGraph(
-            [(error.node_operator(), error.node_name(), _without_driver(error.desc())) for error in errors]
-        )
+        raise UnreadableGraph(library, [(*_blamed(e, graph), library.without_noise(e.desc())) for e in errors])
     return builder, network, parser
 
 
-def build_plan(graph: bytes, target: str, profile: Mapping[str, ShapeRange], workspace: int) -> Plan:
-    trt, logger = _tensorrt()
-    builder, network, _parser = parse_graph(graph)
+def build_plan(library: Library, graph: bytes, build: Build, watch: Watcher | None = None) -> bytes:
+    """An exception in `watch` cancels the build, where TensorRT has a hook for that."""
+    builder, network, _parser = parse_graph(library, graph, build)
     config = builder.create_builder_config()
-    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # lets an inspector show each layer's type
-    if profile:
-        shapes = builder.create_optimization_profile()
-        for name, bounds in profile.items():
-            shapes.set_shape(name, bounds.min, bounds.opt, bounds.max)
-        config.add_optimization_profile(shapes)
-    config.num_compute_capabilities = len(TARGETS[target])
-    accepted = [
-        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), index)
-        for index, sm in enumerate(TARGETS[target])
-    ]
-    plan = builder.build_serialized_network(network, config) if all(accepted) else None
+    _set_limits(library, builder, config, build)
+    _set_precisions(library, config, build)
+    _set_hardware(library, builder, config, build)
+    with ExitStack() as stack:
+        if build.calibrator is not None:
+            stack.enter_context(_calibrating(library, build.calibrator, network)).configure(builder, config)
+        if build.timing_cache is not None and not library.is_rtx:
+            stack.enter_context(timing_cache(config, build.timing_cache))
+        if watch is not None:
+            stack.enter_context(monitored(library.trt, config, watch))
+        plan = builder.build_serialized_network(network, config)
     if plan is None:
-        cause = next(filter(None, map(_without_driver, logger.errors)), "it gave no reason")
-        raise UnbuildableGraph(target, cause)
-    return Plan(bytes(plan), "tensorrt-rtx", trt.__version__)
+        raise UnbuildableGraph(library, library.cause())
+    return bytes(plan)
 
 
-def _without_driver(message: str) -> str:
-    """With no GPU, RTX adds a complaint about the driver to errors that have nothing to do with it."""
-    return " ".join(line for line in message.splitlines() if "cudaError" not in line)
-
-
-@cache
-def _tensorrt() -> tuple[Any, Any]:
-    """The module and its logger. TensorRT keeps the first logger that it is given for good."""
+@contextmanager
+def _calibrating(library: Library, calibrator_for: CalibratorFor, network: Any) -> Iterator[Any]:
     try:
-        import tensorrt_rtx as trt
-    except ImportError as error:
-        hint = "Run Octavo on x86-64 Linux, where `pip install tensorrt-rtx` provides it."
-        raise OctavoError("build_failed", f"TensorRT-RTX is not available: {error}.", hint) from error
+        with calibrator_for(network) as calibrator:
+            yield calibrator
+    except (ValueError, RuntimeError) as error:
+        told = f" Its log says: {library.cause()}" if library.errors else ""
+        message = f"Calibration by {library.title} failed: {brief(error)}.{told}"
+        raise OctavoError("build_failed", message, "Mend that, or use Octavo's own calibrator.") from error
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
 
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.ERROR):
-                self.errors.append(message)
-            if int(severity) <= int(trt.ILogger.WARNING):
-                log.warning("TensorRT: %s", message)
+def _blamed(error: Any, graph: bytes) -> tuple[str, str]:
+    if hasattr(error, "node_name"):
+        return error.node_operator(), error.node_name()
+    nodes = onnx.ModelProto.FromString(graph).graph.node  # TensorRT 8 gives only a position
+    return (nodes[error.node()].op_type, nodes[error.node()].name) if 0 <= error.node() < len(nodes) else ("", "")
 
-    return trt, Logger()
+
+def _set_limits(library: Library, builder: Any, config: Any, build: Build) -> None:
+    trt = library.trt
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, build.workspace)
+    config.builder_optimization_level = build.options.optimization_level
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # lets an inspector show each layer's type
+    if build.profile:
+        shapes = builder.create_optimization_profile()
+        for name, bounds in build.profile.items():
+            shapes.set_shape(name, bounds.min, bounds.opt, bounds.max)
+        if config.add_optimization_profile(shapes) < 0:
+            raise UnbuildableGraph(library, library.cause())
+
+
+def _set_precisions(library: Library, config: Any, build: Build) -> None:
+    if build.is_strongly_typed(library):
+        return
+    flags = library.trt.BuilderFlag
+    if build.int8:
+        config.set_flag(flags.INT8)
+    if build.fp16 or build.options.dla_core is not None:  # the DLA has no FP32
+        config.set_flag(flags.FP16)
+
+
+def _set_hardware(library: Library, builder: Any, config: Any, build: Build) -> None:
+    trt, options = library.trt, build.options
+    if library.is_rtx:
+        config.num_compute_capabilities = len(build.compute_capabilities)
+        for index, capability in enumerate(build.compute_capabilities):
+            known = getattr(trt.ComputeCapability, f"SM{capability.replace('.', '')}")
+            if not config.set_compute_capability(known, index):
+                raise UnbuildableGraph(library, library.cause())
+        return
+    if options.version_compatible:
+        config.set_flag(trt.BuilderFlag.VERSION_COMPATIBLE)
+    if (level := getattr(trt.HardwareCompatibilityLevel, options.hardware_compatibility.upper(), None)) is None:
+        message = f"{library.title} has no hardware compatibility {options.hardware_compatibility}."
+        raise OctavoError("invalid_options", message, "It came with TensorRT 10.9. Use ampere_plus, or none.")
+    config.hardware_compatibility_level = level
+    if options.dla_core is None:
+        return
+    if options.dla_core >= builder.num_DLA_cores:
+        message = f"build.dla_core is {options.dla_core}, and {library.title} finds {builder.num_DLA_cores} DLA cores."
+        raise OctavoError("invalid_options", message, "Cores count from 0. Leave it out to build for the GPU.")
+    config.default_device_type, config.DLA_core = trt.DeviceType.DLA, options.dla_core
+    if options.gpu_fallback:
+        config.set_flag(trt.BuilderFlag.GPU_FALLBACK)

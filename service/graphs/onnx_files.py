@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import TensorProto
 
-from calibrators.graph_view import nested_graphs
 from service.errors import OctavoError, listing
 
 PROTOBUF_LIMIT = 2**31
@@ -64,9 +63,12 @@ def _entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def _external_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
-    graphs = list(nested_graphs(model.graph))
-    nodes = [node for holder in (*graphs, *model.functions) for node in holder.node]
-    tensors = [tensor for graph in graphs for tensor in graph.initializer]
-    tensors += [tensor for node in nodes for attr in node.attribute for tensor in (attr.t, *attr.tensors)]
-    return (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
+def _external_tensors(message: Message) -> Iterator[TensorProto]:
+    """Wherever they are: also in subgraphs, functions and sparse tensors."""
+    for field, value in message.ListFields():
+        if field.message_type is not None and field.message_type.name != "ValueInfoProto":
+            for inner in [value] if isinstance(value, Message) else value:
+                if not isinstance(inner, TensorProto):
+                    yield from _external_tensors(inner)
+                elif inner.data_location == TensorProto.EXTERNAL:
+                    yield inner

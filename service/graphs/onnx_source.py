@@ -41,6 +41,7 @@ from service.graphs.source import (
 from service.tensors import TensorSpec
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_LOADS_A_FILE = "EPContext"
 _OLDEST_RUNNABLE_OPSET = 7
 
 
@@ -179,7 +180,9 @@ def _find_blockers(model: onnx.ModelProto, blockers: Blockers) -> None:
     functions = {(function.domain, function.name) for function in model.functions}
     unknown, integer = defaultdict(list), []
     for node in (node for graph in nested_graphs(model.graph) for node in graph.node):
-        is_standard = node.domain in _RUNTIME_DOMAINS[1:] or (not node.domain and onnx.defs.has(node.op_type))
+        is_standard = (node.domain in _RUNTIME_DOMAINS[1:] and node.op_type != _LOADS_A_FILE) or (
+            not node.domain and onnx.defs.has(node.op_type)
+        )
         if node.op_type in INTEGER_OPS or node.op_type.startswith(("QLinear", "DynamicQuantize", "MatMulNBits")):
             integer.append(node.op_type)
         elif not is_standard and (node.domain, node.op_type) not in functions:

@@ -19,7 +19,7 @@ class Probes:
     def __init__(self, real: Sequence[Feed], bounds: Mapping[str, ShapeRange]) -> None:
         self._bounds = bounds
         extremes = (
-            [{n: _resized(real[0][n], getattr(b, bound)) for n, b in bounds.items()} for bound in _BOUNDS]
+            [{n: resized(real[0][n], getattr(b, bound)) for n, b in bounds.items()} for bound in _BOUNDS]
             if real
             else []
         )
@@ -68,7 +68,7 @@ class Probes:
         return ShapeRange(min=low.tolist(), opt=best.tolist(), max=high.tolist())
 
 
-def _resized(values: Array, shape: Sequence[int]) -> Array:
+def resized(values: Array, shape: Sequence[int]) -> Array:
     for axis, length in enumerate(shape):
         if values.shape[axis] != length:
             values = values.take(np.arange(length), axis, mode="wrap")

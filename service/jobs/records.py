@@ -1,119 +1,112 @@
-"""Reads and writes the rows of jobs."""
+"""Writes the rows of jobs. A job's row is the truth about how far it has come.
 
-from collections.abc import Sequence
-from typing import Any
+A worker that was taken for dead may wake up beside its successor. So each write names the task that it is about, and
+changes nothing once the job has moved past that task or has ended.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
-from service.errors import STAGES, Failure, OctavoError, StageName
-from service.jobs.schemas import Job, JobEngine, Stage, State, Submission
+from service.errors import STAGES, Failure, StageName
+from service.jobs import views
+from service.jobs.schemas import UNFINISHED, State
+from service.jobs.submissions import Rebuild, Submission, read_submission
 from service.pipeline.progress import StageStatus
-from service.registry import versions
+from service.pipeline.report import REPORT
+from service.pipeline.tasks import Task
+from service.pipeline.workspace import VERSION_FOLDER
 from service.registry.tables import job_log, job_stages, jobs, now
 
 
-def create(connection: sa.Connection, job_id: str, submission: Submission) -> None:
-    stored = submission.model_dump(mode="json")
-    connection.execute(
-        jobs.insert().values(id=job_id, name=submission.name, state="queued", submission=stored, created_at=now())
-    )
-    blank = {"job_id": job_id, "state": "queued", "done": 0, "total": 0, "activity": "", "warnings": []}
-    connection.execute(job_stages.insert(), [{**blank, "name": stage} for stage in STAGES])
+@dataclass(frozen=True)
+class Turn:
+    """A job's next task."""
+
+    job_id: str
+    submission: Submission
+    number: int
+    attempts: int
+    files: dict[str, str]
+    """Digests, by path under the workspace's results."""
+    workflow: str | None
+
+    @property
+    def task(self) -> Task:
+        return self.submission.tasks()[self.number]
+
+    @property
+    def following(self) -> Task | None:
+        return next(iter(self.submission.tasks()[self.number + 1 :]), None)
 
 
-def get(connection: sa.Connection, job_id: str) -> Job:
-    return _job(connection, _row(connection, job_id))
+def create(
+    connection: sa.Connection, job_id: str, submission: Submission, files: Mapping[str, str], key: str | None
+) -> None:
+    values = {"name": submission.name, "submission": submission.stored(), "files": files, "idempotency_key": key}
+    connection.execute(jobs.insert().values(id=job_id, state="queued", created_at=now(), **values))
+    inherited = STAGES[:-1] if isinstance(submission, Rebuild) else ()
+    blank = {"job_id": job_id, "done": 0, "total": 0, "activity": "", "warnings": []}
+    rows = [{**blank, "name": stage, "state": "succeeded" if stage in inherited else "queued"} for stage in STAGES]
+    connection.execute(job_stages.insert(), rows)
 
 
-def submission(connection: sa.Connection, job_id: str) -> Submission:
-    return Submission.model_validate(_row(connection, job_id).submission)
+def next_turn(connection: sa.Connection, job_id: str) -> Turn | None:
+    row = views.row(connection, job_id)
+    if row.state not in UNFINISHED:
+        return None
+    return Turn(job_id, read_submission(row.submission), row.tasks_done, row.attempts, row.files or {}, row.workflow)
 
 
-def report_digest(connection: sa.Connection, job_id: str) -> str | None:
-    digest: str | None = _row(connection, job_id).report_sha256
-    return digest
+def change(connection: sa.Connection, turn: Turn, **values: object) -> bool:
+    """Whether it is still that turn. If so, the job's row stays locked until the transaction ends."""
+    own = jobs.c.id == turn.job_id, jobs.c.tasks_done == turn.number, jobs.c.state.in_(UNFINISHED)
+    return connection.execute(jobs.update().where(*own).values(**values)).rowcount > 0
 
 
-def log_text(connection: sa.Connection, job_id: str) -> str:
-    _row(connection, job_id)
-    query = sa.select(job_log.c.text).where(job_log.c.job_id == job_id).order_by(job_log.c.position)
-    return "".join(connection.scalars(query))
+def stage_so_far(connection: sa.Connection, turn: Turn) -> tuple[float, list[str]]:
+    """The seconds and the warnings of the stage's earlier tasks."""
+    if turn.number == 0 or turn.submission.tasks()[turn.number - 1].stage != turn.task.stage:
+        return 0, []
+    row = connection.execute(job_stages.select().where(*_stage(turn.job_id, turn.task.stage))).one()
+    return row.seconds or 0, row.warnings
 
 
-def newest_first(
-    connection: sa.Connection, *, name: str | None, state: State | None, before: str | None, limit: int
-) -> list[Job]:
-    query = jobs.select().order_by(jobs.c.position.desc()).limit(limit)
-    if name is not None:
-        query = query.where(jobs.c.name == name)
-    if state is not None:
-        query = query.where(jobs.c.state == state)
-    if before is not None:
-        query = query.where(jobs.c.position < _row(connection, before).position)
-    return [_job(connection, row) for row in connection.execute(query).all()]
+def update_stage(connection: sa.Connection, turn: Turn, status: StageStatus, seconds: float) -> None:
+    values = status.model_dump(include={"done", "total", "warnings"}) | {"activity": _storable(status.activity)}
+    set_stage(connection, turn.job_id, turn.task.stage, state="running", seconds=round(seconds, 2), **values)
 
 
-def count_ahead(connection: sa.Connection, job_id: str) -> int:
-    """How many unfinished jobs were submitted before this one."""
-    ahead = jobs.c.state.in_(("queued", "running")), jobs.c.position < _row(connection, job_id).position
-    return connection.execute(sa.select(sa.func.count()).where(*ahead)).scalar_one()
-
-
-def update_stage(connection: sa.Connection, job_id: str, stage: StageName, status: StageStatus, seconds: float) -> None:
-    connection.execute(jobs.update().where(jobs.c.id == job_id, jobs.c.state == "queued").values(state="running"))
-    values = status.model_dump(include={"done", "total", "activity", "warnings"})
-    _set_stage(connection, job_id, stage, state="running", seconds=round(seconds, 2), **values)
-
-
-def finish_stage(connection: sa.Connection, job_id: str, stage: StageName) -> None:
-    _set_stage(connection, job_id, stage, state="succeeded")
+def set_stage(connection: sa.Connection, job_id: str, stage: StageName, **values: object) -> None:
+    connection.execute(job_stages.update().where(*_stage(job_id, stage)).values(**values))
 
 
 def append_log(connection: sa.Connection, job_id: str, lines: Sequence[str]) -> None:
     if lines:
-        connection.execute(job_log.insert().values(job_id=job_id, text="".join(f"{line}\n" for line in lines)))
+        connection.execute(job_log.insert().values(job_id=job_id, text=_storable("".join(f"{x}\n" for x in lines))))
 
 
-def finish(connection: sa.Connection, job_id: str, report: str | None, failure: Failure | None) -> None:
-    """Ends the job. Stages that a failure kept from running count as cancelled."""
-    if failure is not None:
-        unfinished = job_stages.c.job_id == job_id, job_stages.c.state != "succeeded"
-        connection.execute(job_stages.update().where(*unfinished).values(state="cancelled", activity=""))
-        if failure.stage:
-            _set_stage(connection, job_id, failure.stage, state="failed")
-    values = {"state": "failed", "error": failure.model_dump()} if failure else {"state": "succeeded"}
-    connection.execute(
-        jobs.update().where(jobs.c.id == job_id).values(report_sha256=report, finished_at=now(), **values)
-    )
+def finish(
+    connection: sa.Connection, job_id: str, state: State, files: Mapping[str, str], failure: Failure | None = None
+) -> bool:
+    """Ends the job, unless it has ended. Stages that did not get to run count as cancelled."""
+    ended = jobs.update().where(jobs.c.id == job_id, jobs.c.state.in_(UNFINISHED))
+    values = {"error": failure and failure.model_dump(), "report_sha256": files.get(f"{VERSION_FOLDER}/{REPORT}")}
+    if not connection.execute(
+        ended.values(state=state, finished_at=now(), files=None, held_by=None, **values)
+    ).rowcount:
+        return False
+    unfinished = job_stages.update().where(job_stages.c.job_id == job_id, job_stages.c.state != "succeeded")
+    connection.execute(unfinished.values(state=state if state == "succeeded" else "cancelled", activity=""))
+    if failure is not None and failure.stage:
+        set_stage(connection, job_id, failure.stage, state="failed")
+    return True
 
 
-def _set_stage(connection: sa.Connection, job_id: str, stage: StageName, **values: object) -> None:
-    connection.execute(
-        job_stages.update().where(job_stages.c.job_id == job_id, job_stages.c.name == stage).values(**values)
-    )
+def _stage(job_id: str, stage: StageName) -> tuple[sa.ColumnElement[bool], ...]:
+    return job_stages.c.job_id == job_id, job_stages.c.name == stage
 
 
-def _row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
-    if (row := connection.execute(jobs.select().where(jobs.c.id == job_id)).first()) is None:
-        raise OctavoError("not_found", f"There is no job {job_id!r}.", "GET /v1/jobs lists the jobs.")
-    return row
-
-
-def _job(connection: sa.Connection, row: sa.Row[Any]) -> Job:
-    stage_rows = connection.execute(job_stages.select().where(job_stages.c.job_id == row.id))
-    stages = sorted(stage_rows, key=lambda stage: STAGES.index(stage.name))
-    job = Job(
-        id=row.id,
-        name=row.name,
-        state=row.state,
-        stages=[Stage.model_validate(stage, from_attributes=True) for stage in stages],
-        warnings=[warning for stage in stages for warning in stage.warnings],
-        error=row.error,
-        created_at=row.created_at,
-        finished_at=row.finished_at,
-    )
-    if row.state == "succeeded" and (version := versions.of_job(connection, row.id)):
-        manifest = version.manifest
-        job.version, job.verdict = version.number, manifest.verdict
-        job.engines = [JobEngine.model_validate(engine, from_attributes=True) for engine in manifest.engines]
-    return job
+def _storable(text: str) -> str:
+    return text.replace("\0", "?")  # PostgreSQL refuses it

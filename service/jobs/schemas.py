@@ -1,30 +1,16 @@
-"""A job as clients see it, and as it is stored."""
+"""A job as clients see it."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from service.errors import Failure, StageName
+from service.jobs.submissions import Kind, Upload
 from service.pipeline.manifest import Verdict
-from service.pipeline.options import Options
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
-ModelName = Annotated[str, Field(pattern=NAME_PATTERN)]
-
-
-class Upload(BaseModel):
-    filename: str
-    sha256: str
-
-
-class Submission(BaseModel):
-    name: ModelName
-    options: Options
-    model: Upload
-    dataset: Upload
-    validation: Upload | None = None
+UNFINISHED: tuple[State, ...] = ("queued", "running")
 
 
 class Stage(BaseModel):
@@ -48,6 +34,11 @@ class Job(BaseModel):
     id: str
     name: str
     state: State
+    kind: Kind = Field("convert", description="`build` adds engines to the version `parent`.")
+    parent: int | None = None
+    retry_of: str | None = None
+    options: dict[str, Any] = Field({}, description="Those that differ from the defaults.")
+    uploads: dict[str, Upload] = {}
     stages: list[Stage]
     waiting: str | None = Field(None, description="Why the job cannot go on yet.")
     version: int | None = None
@@ -60,4 +51,4 @@ class Job(BaseModel):
 
     @property
     def ended(self) -> bool:
-        return self.state not in ("queued", "running")
+        return self.state not in UNFINISHED

@@ -30,7 +30,9 @@ def warnings(calibration: CalibrationReport, accuracy: AccuracyReport, missed: s
 def budget_missed(calibration: CalibrationReport, accuracy: AccuracyReport, missed: str) -> OctavoError:
     message = f"The accuracy budget was missed. {missed}."
     hint = "Use a higher precision, or keep layers out of this one with calibration.exclude."
-    if calibration.precision.startswith("int8") and accuracy.mode == "repair":
+    if calibration.method in ("cache", "tensorrt"):
+        hint = "A cache's ranges can be neither corrected nor repaired. Octavo's own calibration can."
+    elif calibration.precision.startswith("int8") and accuracy.mode == "repair":
         message += " No repair that keeps a quarter of the multiply-adds in INT8 meets it."
         hint = "FP16 is the better choice for this model: set precision to fp16."
     elif calibration.precision.startswith("int8"):

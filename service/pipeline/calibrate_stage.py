@@ -12,14 +12,20 @@ from calibrators.quantizer import Quantized, Recipe
 from calibrators.samples import Samples
 from calibrators.search import Reporter, Search, Settings
 from service.pipeline import advice, int8_report
+from service.pipeline.cache_file import read_cache
 from service.pipeline.collection import Collected, collect
 from service.pipeline.data import open_datasets
 from service.pipeline.golden import GOLDEN
 from service.pipeline.judging import Judge, finished
+from service.pipeline.manifest import MANIFEST
+from service.pipeline.native_calibration import native_ranges
 from service.pipeline.progress import Progress
 from service.pipeline.replay import load_segment
 from service.pipeline.report import REPORT, AccuracyReport, CalibrationReport, FloatLayer, Measurement, Report
+from service.pipeline.sealing import first_manifest
 from service.pipeline.software import loaded_software
+from service.pipeline.tasks import Task
+from service.pipeline.uploaded_cache import fitted_to
 from service.pipeline.workspace import GraphResult, Request, Workspace, read_record, write_record
 
 _GOLDEN_SAMPLES_WHEN_OFF = 8
@@ -29,14 +35,15 @@ def warm_up() -> None:
     load_kernel()
 
 
-def run(request: Request, workspace: Workspace, progress: Progress) -> None:
-    _Stage(request, workspace, progress).run()
+def run(_task: Task, workspace: Workspace, progress: Progress) -> None:
+    _Stage(read_record(workspace.request_file, Request), workspace, progress).run()
 
 
 class _Stage:
     def __init__(self, request: Request, workspace: Workspace, progress: Progress) -> None:
-        self._workspace, self._folder, self._progress = workspace, workspace.version, progress
-        self._options = options = request.options
+        self._folder, self._progress = workspace.version, progress
+        self._request, self._options = request, (options := request.options)
+        self._is_from_a_cache = bool(request.cache) or options.calibration.calibrator == "tensorrt"
         self._graph = graph = read_record(workspace.graph_result_file, GraphResult)
         self._segments = [segment for segment in graph.segments if segment.float_graph]
         steps = [
@@ -46,7 +53,8 @@ class _Stage:
         self._series = Series(steps, list(graph.budgets))
         self._dataset, validation = open_datasets(request, graph.wanted, workspace.scratch)
         self._calibration = CalibrationReport(precision=options.precision)
-        self._accuracy = AccuracyReport(mode=options.accuracy.mode)
+        is_fixed = self._is_from_a_cache and options.accuracy.mode == "repair"
+        self._accuracy = AccuracyReport(mode="enforce" if is_fixed else options.accuracy.mode)
 
         dataset = validation or self._dataset
         judged = range(len(validation)) if validation else graph.held_out or sorted(graph.calibrating)
@@ -72,8 +80,12 @@ class _Stage:
             findings = self._judge(self._write(list(zip(self._series.engines, largest, strict=True))))
         else:
             findings = self._quantize()
-        self._judge.golden_for(findings).save(self._folder / GOLDEN)
-        self._conclude(findings if self._accuracy.data else [])
+        golden = self._judge.golden_for(findings)
+        if any(segment.runtime == "tensorflow" for segment in self._graph.segments):
+            golden.add_edges(self._series)
+        golden.save(self._folder / GOLDEN)
+        report = self._conclude(findings if self._accuracy.data else [])
+        write_record(self._folder / MANIFEST, first_manifest(self._request, self._graph, report, findings))
 
     def _collect(self) -> Collected:
         graph, progress = self._graph, self._progress
@@ -90,30 +102,50 @@ class _Stage:
             progress,
         )
 
+    def _collect_with_ranges(self) -> tuple[Collected, list[dict[str, float]] | None]:
+        """The ranges are each engine's, where a cache or TensorRT settles them."""
+        series, options, progress = self._series, self._options, self._progress
+        if options.calibration.calibrator == "tensorrt":
+            ranges = native_ranges(series, self._segments, self._dataset, self._graph.calibrating, options, progress)
+            return self._collect(), ranges
+        collected = self._collect()
+        if (upload := self._request.cache) is None:
+            return collected, None
+        cache = read_cache(upload.path, upload.filename)
+        return collected, [fitted_to(cache, series.engines, collected.engines, options.accuracy.mode, progress)] * len(
+            series.engines
+        )
+
     def _quantize(self) -> list[Finding]:
-        options, graph, progress, collected = self._options, self._graph, self._progress, self._collect()
+        options, graph, progress = self._options, self._graph, self._progress
+        collected, given = self._collect_with_ranges()
         asked, is_int8 = options.calibration, options.precision == "int8"
         search = Search(
             self._series,
             collected.engines,
             Samples(graph.calibrating, self._dataset.batches),
-            Settings(asked.method, asked.correct, asked.exclude, weights_only=not is_int8),
+            Settings(asked.method, asked.correct and not given, asked.exclude, not is_int8, given),
             graph.budgets,
             graph.detections,
             Reporter(progress.begin, progress.expect, progress.advance),
             collected.other_work,
         )
-        outcome = settle(search, self._judge_quantized, repair=options.accuracy.mode == "repair")
+        outcome = settle(search, self._judge_quantized, repair=self._accuracy.mode == "repair")
         chosen = outcome.candidate
         self._write([(engine.model, engine.largest) for engine in chosen.engines])
         self._accuracy.before_repair = [_measurement(earlier.recipe, found) for earlier, found in outcome.missed]
         int8_report.describe(self._calibration, search, chosen, self._segments, bool(self._accuracy.data))
         if is_int8:
-            self._calibration.stability = collected.stability
+            if given:
+                self._calibration.method = self._calibration.cache_method = (
+                    "cache" if self._request.cache else "tensorrt"
+                )
+            else:
+                self._calibration.stability = collected.stability
             recipe = Recipe(search.cache_method, float_layers=chosen.recipe.float_layers)
             plain = chosen.engines if recipe == chosen.recipe else search.build(recipe)
-            for engine, segment in zip(plain, self._segments, strict=True):
-                int8_report.write_cache(engine, segment, self._folder)
+            for at, (engine, segment) in enumerate(zip(plain, self._segments, strict=True)):
+                int8_report.write_cache(engine, segment, self._folder, given[at] if given else {})
             if self._accuracy.data:
                 found = outcome.findings if recipe == chosen.recipe else self._judge_quantized(plain)
                 self._accuracy.cache_route = _measurement(recipe, found)
@@ -136,23 +168,23 @@ class _Stage:
             model, kept = finished(graph, largest, self._options)
             self._calibration.fp32_layers += [FloatLayer(name=name, reason=why) for name, why in kept.items()]
             onnx.save(model, self._folder / segment.graph)
+            if segment.portable_graph:
+                onnx.save(graph, self._folder / segment.portable_graph)
             models.append(model)
         return models
 
-    def _conclude(self, findings: list[Finding]) -> None:
+    def _conclude(self, findings: list[Finding]) -> Report:
         accuracy, calibration, graph = self._accuracy, self._calibration, self._graph
         accuracy.outputs, accuracy.passed = findings, all(f.passed for f in findings) if findings else None
         missed = "; ".join(f"{finding.name}: {finding.summary}" for finding in findings if not finding.passed)
         self._progress.warn(*advice.warnings(calibration, accuracy, missed))
         warnings = graph.warnings + self._progress.status.warnings
-        write_record(
-            self._folder / REPORT,
-            Report(graph=graph.report, calibration=calibration, accuracy=accuracy, warnings=warnings),
-        )
+        report = Report(graph=graph.report, calibration=calibration, accuracy=accuracy, warnings=warnings)
+        write_record(self._folder / REPORT, report)
         graph.software |= loaded_software()
-        write_record(self._workspace.graph_result_file, graph)
         if missed and accuracy.mode != "report":
             raise advice.budget_missed(calibration, accuracy, missed)
+        return report
 
 
 def _measurement(recipe: Recipe, findings: list[Finding]) -> Measurement:

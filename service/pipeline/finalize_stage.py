@@ -1,78 +1,108 @@
-"""Stage 3: TensorRT builds a plan for each target, and the manifest seals the version."""
+"""Stage 3, for one target: its plans are built, proved where there is a GPU, and sealed into the version.
 
+It reads only the version's folder, so it also runs on machines that never saw the model or the data.
+"""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from service.engines import targets
-from service.engines.builder import build_plan
+from service.engines.checks import EngineCheck
+from service.engines.targets import AUTO
+from service.engines.this_machine import default_target
+from service.errors import OctavoError
 from service.files import describe_files, files_under
-from service.pipeline.manifest import MANIFEST, Engine, Manifest, Origin, Segment, Verdict
+from service.pipeline import engine_advice
+from service.pipeline.manifest import MANIFEST, Engine, Manifest
+from service.pipeline.options import BuildRequest, Options
 from service.pipeline.progress import Progress
+from service.pipeline.proof import prove_in_new_process
 from service.pipeline.report import REPORT, Report
+from service.pipeline.sealing import with_engines
 from service.pipeline.software import loaded_software
-from service.pipeline.workspace import GraphResult, Request, Workspace, read_record
-from service.tensors import ShapeRange
+from service.pipeline.target_builder import TargetBuilder
+from service.pipeline.tasks import Task
+from service.pipeline.workspace import Workspace, read_record
+
+log = logging.getLogger(__name__)
 
 
-def run(request: Request, workspace: Workspace, progress: Progress) -> None:
-    options, folder = request.options, workspace.version
-    graph = read_record(workspace.graph_result_file, GraphResult)
-    report = read_record(folder / REPORT, Report)
-    segments = [segment for segment in graph.segments if segment.runtime == "tensorrt"]
-    builds = [(target, segment) for target in dict.fromkeys(options.targets) for segment in segments]
-    progress.expect(len(builds) + 1)
-    engines = []
-    for target, segment in builds:
-        progress.begin(f"building {segment.name} for {target}")
-        engines.append(_build(folder, segment, target, graph.profiles[segment.name], options.workspace))
-        progress.warn(f"The {target} engine was built, not run on a GPU. {engines[-1].loads_on}")
-        progress.advance()
+def run(task: Task, workspace: Workspace, progress: Progress) -> None:
+    folder, target = workspace.version, default_target() if task.target in (None, AUTO) else str(task.target)
+    manifest, report = read_record(folder / MANIFEST, Manifest), read_record(folder / REPORT, Report)
+    if workspace.build_request_file.exists():
+        options = read_record(workspace.build_request_file, BuildRequest).over(manifest.options)
+    else:
+        options = Options.model_validate(manifest.options)
+    new = {n: path for n, path in files_under(folder).items() if n not in (MANIFEST, REPORT, *manifest.files)}
+    builder = TargetBuilder(folder, manifest, target, options, progress)
+    with ThreadPoolExecutor(1) as thread:
+        described = thread.submit(describe_files, new)
+        engines = builder.engines()
+    failure = _prove(builder, engines, workspace, progress)
+    progress.warn(*(warning for engine in engines for warning in engine.warnings))
 
     progress.begin("writing the manifest")
-    resolved = options.model_copy(
-        update={
-            "outputs": [spec.name for spec in graph.outputs],
-            "max_batch_size": graph.max_batch_size,
-            "preprocess": graph.preprocess,
-        }
-    )
-    manifest = Manifest(
-        name=request.name,
-        source=Origin(
-            format=graph.source_format,
-            model_sha256=request.model.sha256,
-            dataset_sha256=request.dataset.sha256,
-            validation_sha256=request.validation.sha256 if request.validation else None,
-        ),
-        options=resolved.model_dump(mode="json"),
-        software=dict(sorted((graph.software | loaded_software()).items())),
-        inputs=graph.inputs,
-        outputs=graph.outputs,
-        pinned=graph.pinned,
-        whole_feeds=graph.wanted.whole,
-        segments=graph.segments,
-        engines=engines,
-        verdict=Verdict(
-            passed=report.accuracy.passed, int8_share=report.calibration.int8_share, warnings=report.warnings
-        ),
-        files=describe_files(files_under(folder)),
-    )
-    (folder / MANIFEST).write_text(manifest.to_json(), "utf-8")
+    manifest.software = dict(sorted((manifest.software | loaded_software()).items()))
+    plans = describe_files({engine.file: folder / engine.file for engine in engines})
+    sealed = with_engines(manifest, report, engines, described.result() | plans)
+    for name, content in sealed.rewritten.items():
+        (folder / name).write_bytes(content)
+    if failure is not None and options.accuracy.mode != "report":
+        raise failure
+    (folder / MANIFEST).write_text(sealed.manifest.to_json(), "utf-8")
 
 
-def _build(folder: Path, segment: Segment, target: str, profile: dict[str, ShapeRange], workspace: int) -> Engine:
-    plan = build_plan((folder / segment.graph).read_bytes(), target, profile, workspace)
-    file = f"engines/{target}/{segment.name}.plan"
-    (folder / file).parent.mkdir(parents=True, exist_ok=True)
-    (folder / file).write_bytes(plan.content)
-    capabilities = targets.compute_capabilities(target)
-    return Engine(
-        segment=segment.name,
-        target=target,
-        file=file,
-        runtime=plan.runtime,
-        runtime_version=plan.runtime_version,
-        compute_capabilities=capabilities,
-        profile=profile,
-        loads_on=targets.loads_on(plan.runtime_version, capabilities),
-        build_elsewhere=targets.trtexec_command(segment.graph, profile),
-    )
+def _prove(
+    builder: TargetBuilder, engines: list[Engine], workspace: Workspace, progress: Progress
+) -> OctavoError | None:
+    """Fills in each engine's check. Returns what to say if they are wrong."""
+    checks = _checks(builder, engines, workspace.scratch, progress)
+    if checks is None:
+        progress.warn(f"The {builder.target} engine was built, not run on a GPU. {engines[0].loads_on}")
+        return None
+    for engine in engines:
+        engine.executed, engine.check = True, checks[engine.segment]
+        engine.warnings += engine_advice.warnings(engine, builder.options.precision)
+    errors = list(dict.fromkeys(error for check in checks.values() for error in check.errors))
+    if not errors:
+        return None
+    precision = builder.options.precision
+    is_fp32_right = None if precision == "fp32" else _is_fp32_right(builder, workspace.scratch, progress)
+    failure = engine_advice.wrong_engine(engines[0], errors, precision, is_fp32_right)
+    engines[0].warnings.append(failure.failure.message)
+    return failure
+
+
+def _checks(
+    builder: TargetBuilder, engines: list[Engine], scratch: Path, progress: Progress
+) -> dict[str, EngineCheck] | None:
+    if builder.machine is None:
+        return None
+    rivals = []
+    if builder.options.precision == "int8" and builder.options.build.compare_fp16:
+        try:
+            rivals = builder.engines_in("fp16", scratch)
+        except OctavoError as error:
+            engines[0].warnings.append(f"There is no FP16 engine to time the {builder.target} engine against. {error}")
+    progress.begin(f"running the {builder.target} engine")
+    try:
+        return prove_in_new_process(builder.folder, builder.manifest, engines, builder.machine, rivals, timed=True)
+    except OctavoError as error:
+        # An RTX plan is for other machines too, and this one's driver may be too old for it.
+        if not builder.library.is_rtx or error.failure.code != "engine_incompatible":
+            raise
+        progress.warn(error.failure.message)
+        return None
+
+
+def _is_fp32_right(builder: TargetBuilder, scratch: Path, progress: Progress) -> bool | None:
+    assert builder.machine is not None
+    try:
+        engines = builder.engines_in("fp32", scratch)
+        progress.begin("running an FP32 engine, to find the fault")
+        checks = prove_in_new_process(builder.folder, builder.manifest, engines, builder.machine)
+    except OctavoError as error:
+        log.warning("The FP32 engine failed: %s", error)
+        return None
+    return all(check.passed for check in checks.values())

@@ -5,6 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from calibrators.arrays import Array, Feed
+from calibrators.chain import Series
+from calibrators.simulation import Simulator
+from service.datasets.dataset import as_strings
 
 GOLDEN = "golden.npz"
 _MOST_SAMPLES = 64
@@ -12,24 +15,51 @@ _MOST_BYTES = 16 << 20
 
 
 class Golden:
-    """Arrays are named `<feed>/input/<tensor>`, `<feed>/float/<tensor>` and `<feed>/simulated/<tensor>`."""
+    """Arrays are named `<feed>/<part>/<tensor>`. The parts are `input`, `float`, `simulated` and `edge`."""
 
     def __init__(self) -> None:
-        self._arrays: dict[str, Array] = {}
-        self._feeds = self._samples = self._bytes = 0
+        self._feeds: list[dict[str, Feed]] = []
+        self._samples = self._bytes = 0
 
     def offer(self, samples: int, feed: Feed, reference: Feed, simulated: Feed) -> None:
         """Keeps the first feed, and later ones while there is room."""
         parts = {"input": feed, "float": reference, "simulated": simulated}
-        arrays = {f"{self._feeds}/{part}/{n}": value for part, named in parts.items() for n, value in named.items()}
-        arrays = {key: np.array(v.tolist()) if v.dtype == object else v for key, v in arrays.items()}  # no pickles
-        size = sum(value.nbytes for value in arrays.values())
+        size = sum(_storable(value).nbytes for named in parts.values() for value in named.values())
         if self._feeds and (self._samples + samples > _MOST_SAMPLES or self._bytes + size > _MOST_BYTES):
             return
-        self._arrays |= arrays
-        self._feeds += 1
+        self._feeds.append(parts)
         self._samples += samples
         self._bytes += size
 
+    def add_edges(self, series: Series) -> None:
+        """What reaches each engine, for machines that cannot run the segments before it."""
+        chain, size = series.chain(list(map(Simulator, series.engines)), to_the_end=False), 0
+        for parts in self._feeds:
+            values = chain.trace(parts["input"])
+            parts["edge"] = {value.name: values[value.name] for model in series.engines for value in model.graph.input}
+            if (size := size + sum(value.nbytes for value in parts["edge"].values())) > _MOST_BYTES:
+                return
+
     def save(self, path: Path) -> None:
-        np.savez(path, allow_pickle=False, **self._arrays)
+        arrays = {
+            f"{at}/{part}/{name}": _storable(value)
+            for at, parts in enumerate(self._feeds)
+            for part, named in parts.items()
+            for name, value in named.items()
+        }
+        np.savez(path, **arrays)  # type: ignore[arg-type]
+
+
+def read_golden(folder: Path, part: str) -> list[dict[str, Array]]:
+    feeds: dict[str, dict[str, Array]] = {}
+    with np.load(folder / GOLDEN) as arrays:
+        for key in arrays:
+            feed, own_part, name = key.split("/", 2)
+            if own_part == part:
+                values = arrays[key]
+                feeds.setdefault(feed, {})[name] = as_strings(values) if values.dtype.kind in "SU" else values
+    return list(feeds.values())
+
+
+def _storable(values: Array) -> Array:
+    return np.array(values.tolist()) if values.dtype == object else values  # no pickles

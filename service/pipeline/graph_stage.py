@@ -9,6 +9,8 @@ import onnx
 from calibrators.detections import Detections, find_detections
 from calibrators.findings import Budget
 from calibrators.placement import matches
+from service.engines.targets import LOCAL
+from service.engines.this_machine import this_machine
 from service.errors import Blockers, OctavoError, listing, nearest
 from service.graphs.match import Answers, check_repeatable, original_answers
 from service.graphs.onnx_edges import set_shape
@@ -25,14 +27,18 @@ from service.pipeline.options import Options
 from service.pipeline.progress import Progress
 from service.pipeline.report import GraphReport, OutputMatch
 from service.pipeline.software import loaded_software
-from service.pipeline.workspace import GraphResult, Request, Workspace, write_record
+from service.pipeline.tasks import Task
+from service.pipeline.workspace import GraphResult, Request, Workspace, read_record, write_record
 
 _MATCH_FEEDS = 8
 _RANDOM_OPS = ("Bernoulli", "Dropout", "Multinomial", "Random", "TruncatedNormal")
 
 
-def run(request: Request, workspace: Workspace, progress: Progress) -> None:
+def run(_task: Task, workspace: Workspace, progress: Progress) -> None:
+    request = read_record(workspace.request_file, Request)
     options = request.options
+    if LOCAL in options.wanted_targets:
+        this_machine()  # better now than after calibrating
     progress.expect(5)
     progress.begin("reading the model")
     opened = open_job(request, workspace.scratch)
@@ -82,7 +88,9 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
         distances = evidence.check(parts)
     segments = segmenting.describe(parts, options)
     segmenting.save(parts, segments, workspace.version)
-    profiles = {s.name: probes.profile(s.inputs) for s in segments if s.runtime == "tensorrt"}
+    for segment in segments:
+        segment.profile = probes.profile(segment.inputs) if segment.runtime == "tensorrt" else {}
+        options.build.check_shapes(segment.profile)
     _warn_of_split(parts, probes, progress)
 
     made = {spec.name: narrowed(spec) for spec in (*inputs, *(spec for part in parts for spec in part.outputs))}
@@ -98,7 +106,6 @@ def run(request: Request, workspace: Workspace, progress: Progress) -> None:
         pinned=pinned,
         selected=opened.selected,
         segments=segments,
-        profiles=profiles,
         max_batch_size=batching.largest,
         exported_batch=batching.freed_from,
         budgets=budgets,

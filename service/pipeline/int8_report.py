@@ -1,7 +1,7 @@
 """Describes a search's outcome for the report, and writes its caches."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,8 +15,9 @@ from service.pipeline.manifest import Segment
 from service.pipeline.report import Attempt, CalibrationReport, FloatLayer, Layer, TensorRange
 
 
-def write_cache(plain: Quantized, segment: Segment, folder: Path) -> None:
-    ranges = plain.cache_ranges
+def write_cache(plain: Quantized, segment: Segment, folder: Path, given: Mapping[str, float]) -> None:
+    """Of the `given` ranges, it keeps those for the tensors that TensorRT's parser adds."""
+    ranges = plain.cache_ranges | {name: largest for name, largest in given.items() if name not in plain.histograms}
     (folder / f"{segment.name}.cache").write_bytes(format_cache(ranges))
     scales = {name: {"range": largest, "scale": float(scale_for(largest))} for name, largest in ranges.items()}
     (folder / f"{segment.name}.scales.json").write_text(json.dumps({"format": 1, "tensors": scales}, indent=2) + "\n")

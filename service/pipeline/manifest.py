@@ -4,6 +4,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from calibrators.detections import Detections
+from calibrators.findings import Budget
+from service.engines.checks import EngineCheck
+from service.engines.compatibility import PlanOrigin
+from service.errors import OctavoError, listing
 from service.files import FileInfo
 from service.graphs.outside import Outside, Runtime
 from service.tensors import ShapeRange, TensorSpec
@@ -16,6 +21,7 @@ class Origin(BaseModel):
     model_sha256: str
     dataset_sha256: str
     validation_sha256: str | None = None
+    cache_sha256: str | None = None
 
 
 class Segment(BaseModel):
@@ -26,21 +32,37 @@ class Segment(BaseModel):
     graph: str
     float_graph: str | None = None
     cache: str | None = None
+    portable_graph: str | None = Field(None, description="`graph` without its FP16 scales, which TensorRT 8 lacks.")
+    profile: dict[str, ShapeRange] = Field({}, description="The shapes accepted by each input with a free dimension.")
     outside: list[Outside] = Field([], description="The operations that keep this segment out of TensorRT.")
 
 
-class Engine(BaseModel):
+class Engine(PlanOrigin):
     segment: str
     target: str
     file: str
-    runtime: str
-    runtime_version: str
-    compute_capabilities: list[str]
-    profile: dict[str, ShapeRange] = Field(description="The shapes accepted by each input with a free dimension.")
+    built_from: list[str] = Field([], description="The graph, or the float graph and the cache.")
+    profile: dict[str, ShapeRange]
     loads_on: str
-    build_elsewhere: str = Field(description="The command that builds this segment with standard TensorRT.")
+    build_elsewhere: str = Field(description="The trtexec command that builds the same with standard TensorRT.")
     executed: bool = Field(False, description="True only if this plan itself ran on a GPU.")
-    check: dict[str, Any] | None = None
+    check: EngineCheck | None = None
+    warnings: list[str] = []
+
+
+class BuiltEngines(BaseModel):
+    """What a device sends beside its plans."""
+
+    engines: list[Engine] = Field(min_length=1, description="One target's, in the order of the segments.")
+    graphs: dict[str, str] = Field(description="The SHA-256 of each engine segment's graph, as the device had it.")
+    software: dict[str, str] = {}
+
+
+class GateSettings(BaseModel):
+    """All that a machine with no dataset needs to judge an engine as the job did."""
+
+    budgets: dict[str, Budget] = {}
+    detections: Detections | None = None
 
 
 class Verdict(BaseModel):
@@ -54,6 +76,7 @@ class Manifest(BaseModel):
     format: Literal[1] = 1
     name: str
     version: int | None = Field(None, description="Null in a folder that `octavo convert` wrote.")
+    parent: int | None = Field(None, description="The version whose calibration this one has, with more engines.")
     source: Origin
     options: dict[str, Any]
     software: dict[str, str]
@@ -63,8 +86,29 @@ class Manifest(BaseModel):
     whole_feeds: bool = Field(False, description="True if a free first axis of the inputs does not count samples.")
     segments: list[Segment]
     engines: list[Engine]
+    gate: GateSettings = GateSettings()
     verdict: Verdict
     files: dict[str, FileInfo]
+
+    @property
+    def targets(self) -> list[str]:
+        return list(dict.fromkeys(engine.target for engine in self.engines))
+
+    @property
+    def engine_segments(self) -> list[Segment]:
+        return [segment for segment in self.segments if segment.runtime == "tensorrt"]
+
+    @property
+    def is_from_a_cache(self) -> bool:
+        """Whether TensorRT's calibrator or an uploaded cache gave the ranges."""
+        return bool(self.source.cache_sha256) or self.options["calibration"]["calibrator"] == "tensorrt"
+
+    def engines_for(self, target: str) -> list[Engine]:
+        if not (found := [engine for engine in self.engines if engine.target == target]):
+            ref = self.name if self.version is None else f"Version {self.version} of {self.name}"
+            hint = f"Its targets are {listing(self.targets)}. `octavo build` adds one."
+            raise OctavoError("not_found", f"{ref} has no engine for {target!r}.", hint)
+        return found
 
     def to_json(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

@@ -1,24 +1,21 @@
 """A job's options, read as people type them."""
 
 import json
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, JsonValue, ValidationError
 from pydantic_core import ErrorDetails
 
 from calibrators.findings import Kind
 from service.datasets.preprocess import Preprocess
-from service.engines.targets import TARGETS
-from service.errors import OctavoError, listing, nearest
-from service.option_types import AnyCase, Bytes, Count, Names, Number, Section, listed, lower
+from service.engines.build_options import BuildOptions
+from service.engines.targets import AUTO, LOCAL, RTX_TARGETS, Target, is_named
+from service.errors import Blockers, OctavoError, listing, nearest
+from service.option_types import AnyCase, Bytes, Count, Names, Number, Section, listed
 
 DEFAULT_MAX_BATCH_SIZE = 8
-
-
-def _known_target(value: object) -> object:
-    if not isinstance(value, str) or lower(value) not in TARGETS:
-        raise ValueError(f"it should be one of {listing(TARGETS)}")
-    return lower(value)
+AnySection = TypeVar("AnySection", bound=Section)
 
 
 def _named_inputs(value: object) -> object:
@@ -32,7 +29,7 @@ def _named_preset(value: object) -> object:
 
 Drop = Annotated[Number, Field(ge=0, le=1)]
 FreeLength = Annotated[Count | None, BeforeValidator(lambda length: None if length == -1 else length)]
-Target = Annotated[str, BeforeValidator(_known_target)]
+Targets = Annotated[list[Target], BeforeValidator(listed), Field(min_length=1, max_length=32)]
 Precision = Literal["int8", "int8-weights", "fp16", "fp32"]
 Mode = Literal["repair", "enforce", "report", "off"]
 
@@ -47,7 +44,7 @@ class InputOptions(Section):
 
 class CalibrationOptions(Section):
     method: Annotated[Literal["entropy", "mse", "percentile", "minmax", "auto"], AnyCase] = "entropy"
-    calibrator: Annotated[Literal["octavo"], AnyCase] = "octavo"
+    calibrator: Annotated[Literal["octavo", "tensorrt"], AnyCase] = "octavo"
     batch_size: Count = Field(8, description="Samples per calibration batch. It does not change the ranges.")
     correct: bool = Field(True, description="Fit weights and biases to their rounding, where that measures better.")
     exclude: Names = Field([], description="Names, scopes or shell-style patterns of layers that stay float.")
@@ -77,14 +74,73 @@ class Options(Section):
     preprocess: Annotated[Preprocess | None, BeforeValidator(_named_preset)] = None
     calibration: CalibrationOptions = CalibrationOptions()
     accuracy: AccuracyOptions = AccuracyOptions()
-    targets: Annotated[list[Target], BeforeValidator(listed), Field(min_length=1)] = ["rtx"]
+    build: BuildOptions = BuildOptions()
+    targets: Targets | None = None
+
+    @property
+    def wanted_targets(self) -> list[str]:
+        """Those that need no special worker come first."""
+        needs_standard = self.calibration.calibrator == "tensorrt" or self.build.for_standard_only
+        return sorted(dict.fromkeys(self.targets or [LOCAL if needs_standard else AUTO]), key=is_named)
+
+    def check(self, has_cache: bool = False) -> None:
+        """Refuses options that are each fine, but do not go together."""
+        blockers, is_native = Blockers(), self.calibration.calibrator == "tensorrt"
+        only_rtx = all(target in RTX_TARGETS for target in self.wanted_targets)
+        other_target = "Name local, or a worker's target, in targets."
+
+        def refuse(is_wrong: object, message: str, hint: str) -> None:
+            if is_wrong:
+                blockers.add("invalid_options", message, hint)
+
+        source = "A cache" if has_cache else "calibration.calibrator: tensorrt"
+        refuse(is_native and has_cache, "A cache was given, so TensorRT has nothing to calibrate.", "Drop one of them.")
+        refuse(
+            (is_native or has_cache) and self.precision != "int8", f"{source} is for int8.", "Set precision to int8."
+        )
+        refuse(
+            (is_native or has_cache) and self.calibration.method != "entropy",
+            f"{source} settles the ranges, so calibration.method cannot.",
+            "Leave calibration.method out.",
+        )
+        refuse(is_native and only_rtx, "TensorRT-RTX has no calibrators.", f"{other_target} Or use Octavo's own.")
+        standard = listing(f"build.{name}" for name in self.build.for_standard_only)
+        refuse(only_rtx and self.build.for_standard_only, f"TensorRT-RTX has no use for {standard}.", other_target)
+        refuse(
+            self.build.dla_core is not None and self.precision not in ("int8", "fp16"),
+            f"The DLA cannot compute in {self.precision}.",
+            "Set precision to int8 or fp16.",
+        )
+        blockers.raise_if_any()
 
     @property
     def uses_fp16(self) -> bool:
         return self.precision == "fp16" or (self.precision != "fp32" and self.float_precision == "fp16")
 
 
+class BuildRequest(Section):
+    """Stage 3 alone. What is left out is as in the version's own options."""
+
+    targets: Targets | None = None
+    workspace: Bytes | None = None
+    build: BuildOptions | None = None
+
+    def over(self, earlier: Mapping[str, Any]) -> Options:
+        """`earlier` is a manifest's options. What was special to its engines does not carry over."""
+        given = {"targets": self.targets, "build": self.build, "workspace": self.workspace or earlier["workspace"]}
+        calibration = {**earlier["calibration"], "calibrator": "octavo"}
+        options = Options.model_validate({**earlier, "calibration": calibration, **given})
+        options.check()
+        return options
+
+
 def parse_options(text: str | bytes) -> Options:
+    options = parse_section(text, Options)
+    options.check()
+    return options
+
+
+def read_json(text: str | bytes) -> Any:
     try:
         if isinstance(text, bytes):
             text = text.decode(json.detect_encoding(text))
@@ -93,10 +149,14 @@ def parse_options(text: str | bytes) -> Options:
     except (ValueError, RecursionError) as error:
         hint = 'Write one JSON object in UTF-8, with double quotes: {"accuracy": {"mode": "report"}}.'
         raise OctavoError("invalid_options", f"The options are not valid JSON: {error}.", hint) from error
+    return data
+
+
+def parse_section(text: str | bytes, kind: type[AnySection]) -> AnySection:
     try:
-        return Options.model_validate(data)
+        return kind.model_validate(read_json(text))
     except ValidationError as error:
-        causes, hints = zip(*map(_explain, error.errors()), strict=True)
+        causes, hints = zip(*(_explain(kind, fault) for fault in error.errors()), strict=True)
         raise OctavoError("invalid_options", " ".join(causes), " ".join(dict.fromkeys(hints))) from error
 
 
@@ -109,10 +169,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _explain(error: ErrorDetails) -> tuple[str, str]:
+def _explain(kind: type[BaseModel], error: ErrorDetails) -> tuple[str, str]:
     path = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        return f"There is no option {path}.", _suggest(*map(str, error["loc"]))
+        return f"There is no option {path}.", _suggest(kind, *map(str, error["loc"]))
     wanted = error["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     if error["type"] in ("model_type", "dict_type"):
         wanted = "it should be a JSON object"
@@ -120,16 +180,17 @@ def _explain(error: ErrorDetails) -> tuple[str, str]:
     return (f"{subject} {json.dumps(error['input'])[:80]}, but {wanted}.", "docs/options.md lists every option.")
 
 
-def _suggest(*path: str) -> str:
-    section: type[BaseModel] = Options
+def _suggest(kind: type[BaseModel], *path: str) -> str:
+    section = kind
     for key in path[:-1]:
         section = _subsection(section, key) or section
     if likely := nearest(path[-1], section.model_fields, 1):
         return f"Did you mean {likely[0]}?"
     nested = {
         key: f"{parent}.{key}"
-        for parent in ("preprocess", "calibration", "accuracy")
-        for key in (_subsection(Options, parent) or Options).model_fields
+        for parent in kind.model_fields
+        if parent != "inputs" and (inner := _subsection(kind, parent))
+        for key in inner.model_fields
     }
     if likely := nearest(path[-1], nested, 1):
         return f"Did you mean {nested[likely[0]]}?"

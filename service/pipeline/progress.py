@@ -22,7 +22,7 @@ class StageStatus(BaseModel):
 
 
 class Progress:
-    def __init__(self, send: Callable[[StageStatus], None] = lambda status: None) -> None:
+    def __init__(self, send: Callable[[StageStatus], object] = lambda status: None) -> None:
         self.status = StageStatus()
         self._send = send
         self._sent_at = 0.0

@@ -1,6 +1,6 @@
-"""Runs a whole version on a dataset, simulated on CPU."""
+"""Runs a whole version on a dataset: on its engines, or simulated on CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from calibrators.arrays import Array, Runner
@@ -8,34 +8,15 @@ from calibrators.chain import Chain
 from calibrators.simulation import Simulator
 from service.datasets.dataset import Dataset, Wanted
 from service.datasets.formats import open_dataset
-from service.errors import OctavoError, brief
-from service.files import describe_file
+from service.engines.library import Library, load_library
+from service.engines.loaded_engine import LoadedEngine
+from service.errors import OctavoError
 from service.graphs.match import cannot_run
 from service.graphs.parts import Part
 from service.pipeline.data import unlike_pinned
-from service.pipeline.manifest import MANIFEST, Manifest, Segment
+from service.pipeline.manifest import Engine, Manifest, Segment
 from service.pipeline.options import Options
 from service.tensors import shape_text
-
-_HINT = "Give a folder that `octavo convert` or `octavo pull` wrote, unchanged."
-
-
-def read_version(folder: Path) -> Manifest:
-    """The manifest, once the graphs that it names are known to be whole."""
-    try:
-        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise OctavoError(
-            "invalid_version", f"{folder} has no readable {MANIFEST}: {brief(error, 200)}", _HINT
-        ) from error
-    for name in (segment.graph for segment in manifest.segments):
-        if (
-            Path(name).name != name
-            or not (folder / name).is_file()
-            or describe_file(folder / name) != manifest.files.get(name)
-        ):
-            raise OctavoError("invalid_version", f"{name} is missing from {folder}, or was changed.", _HINT)
-    return manifest
 
 
 def open_for(manifest: Manifest, path: Path, scratch: Path) -> Dataset:
@@ -57,15 +38,30 @@ def load_segment(folder: Path, segment: Segment) -> Runner:
     return Simulator(path, round_float16=segment.runtime == "tensorrt")
 
 
+def load_engine(library: Library, folder: Path, engine: Engine, segment: Segment) -> LoadedEngine:
+    return LoadedEngine(library, (folder / engine.file).read_bytes(), engine.build, segment.outputs)
+
+
 def replay(
-    folder: Path, manifest: Manifest, dataset: Dataset, warn: Callable[[str], None]
+    folder: Path, manifest: Manifest, engines: Sequence[Engine], dataset: Dataset, warn: Callable[[str], None]
 ) -> Iterator[dict[str, Array]]:
-    """The outputs for each batch, in the dataset's order."""
-    chain = Chain([load_segment(folder, segment) for segment in manifest.segments], [])
-    profiles = {name: bounds for engine in manifest.engines for name, bounds in engine.profile.items()}
-    for batch in dataset.batches(range(len(dataset)), manifest.options["max_batch_size"]):
+    """The outputs for each batch, in the dataset's order. With no `engines`, they are simulated."""
+    by_segment = {engine.segment: engine for engine in engines}
+    runners = [
+        load_engine(load_library(e.runtime), folder, e, s) if (e := by_segment.get(s.name)) else load_segment(folder, s)
+        for s in manifest.segments
+    ]
+    chain, size = Chain(runners, []), manifest.options["max_batch_size"]
+    profiles = {name: bounds for segment in manifest.segments for name, bounds in segment.profile.items()}
+    for bounds in (profiles[name] for name in dataset.stacked & profiles.keys()):
+        size = min(size, bounds.max[0])
+        if bounds.min[0] > 1:  # a short last batch is filled up
+            dataset.fixed_batch = max(size, bounds.min[0])
+    for batch in dataset.batches(range(len(dataset)), size):
         try:
             values = chain.trace(batch.feed)
+        except OctavoError:
+            raise
         except Exception as error:
             raise cannot_run(dataset.describe(batch.first), error) from error
         for name in [name for name, bounds in profiles.items() if not bounds.holds(values[name].shape)]:

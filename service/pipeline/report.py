@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from calibrators.findings import Finding
+from service.pipeline.manifest import Engine
 from service.pipeline.options import Mode, Precision
 
 REPORT = "report.json"
@@ -99,4 +100,5 @@ class Report(BaseModel):
     graph: GraphReport
     calibration: CalibrationReport
     accuracy: AccuracyReport
+    engines: list[Engine] = Field([], description="As in the manifest, and with each layer's precision.")
     warnings: list[str]

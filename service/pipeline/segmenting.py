@@ -7,7 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from service.engines.builder import UnbuildableGraph, UnreadableGraph, build_plan, parse_graph
+from service.engines.builder import Build, UnbuildableGraph, UnreadableGraph, build_plan, parse_graph
+from service.engines.library import is_installed, load_library
 from service.errors import OctavoError
 from service.graphs.cuts import Worth, holds_layers
 from service.graphs.outside import summarize
@@ -58,6 +59,7 @@ def describe(parts: Sequence[Part], options: Options) -> list[Segment]:
         else "between"
         for at in range(len(parts))
     ]
+    has_fp16_scales = options.uses_fp16 and options.precision != "fp16"
     totals, counted, segments = Counter(roles), Counter[str](), []
     for part, role in zip(parts, roles, strict=True):
         counted[role] += 1
@@ -71,6 +73,7 @@ def describe(parts: Sequence[Part], options: Options) -> list[Segment]:
             graph=f"{name}.pb" if part.runtime == "tensorflow" else f"{name}.onnx",
             float_graph=f"{name}.float.onnx" if is_engine else None,
             cache=f"{name}.cache" if is_engine and options.precision == "int8" else None,
+            portable_graph=f"{name}.portable.onnx" if is_engine and has_fp16_scales else None,
             outside=part.outside,
         )
         segments.append(segment)
@@ -92,12 +95,16 @@ def _has_layers(part: Part) -> bool:
 
 
 def _trial(options: Options, model: onnx.ModelProto, profile: Profile | None) -> Refusal | None:
+    if not is_installed("tensorrt-rtx"):
+        return None  # the known limits must do
+    library = load_library("tensorrt-rtx")
     try:
         if profile is None:
-            parse_graph(model.SerializeToString())
+            parse_graph(library, model.SerializeToString())
         else:
             # With the default workspace, so that a small one fails the build and does not cause a split.
-            build_plan(model.SerializeToString(), "rtx-sm86", profile, max(options.workspace, Options().workspace))
+            build = Build(profile, max(options.workspace, Options().workspace), compute_capabilities=["8.6"])
+            build_plan(library, model.SerializeToString(), build)
     except UnreadableGraph as error:
         return Refusal(error.faults[0][2] if error.faults else str(error), [node for _, node, _ in error.faults[:1]])
     except UnbuildableGraph as error:

@@ -20,6 +20,8 @@ _LIBRARIES = {
     "onnxscript": ("onnxscript",),
     "PIL": ("pillow",),
     "tensorflow": ("tensorflow", "tensorflow-cpu"),
+    "cuda.bindings": ("cuda-bindings",),
+    "pycuda": ("pycuda",),
     "tensorrt_rtx": ("tensorrt-rtx",),
     "tf2onnx": ("tf2onnx",),
 }
@@ -32,4 +34,6 @@ def loaded_software() -> dict[str, str]:
         for distribution in distributions if module in sys.modules else ():
             with contextlib.suppress(metadata.PackageNotFoundError):
                 versions[distributions[0]] = metadata.version(distribution)
+    if "tensorrt" in sys.modules:  # JetPack installs it without pip
+        versions["tensorrt"] = sys.modules["tensorrt"].__version__
     return versions

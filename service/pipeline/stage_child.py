@@ -1,10 +1,9 @@
-"""The child process that runs one stage. Its statuses go to stdout as JSON lines, its log to stderr."""
+"""The child process that runs one task. Its statuses go to its parent as JSON lines, its log to stderr."""
 
-import ctypes
+import contextlib
 import importlib
 import logging
 import os
-import signal
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -12,13 +11,13 @@ from typing import cast
 
 from service.errors import StageName, unexpected
 from service.pipeline.progress import Progress
-from service.pipeline.workspace import Request, Workspace, read_record
+from service.pipeline.tasks import Task
+from service.pipeline.workspace import Workspace
+from service.processes import attach_to_parent
 
-_PR_SET_PDEATHSIG = 1
 
-
-def run_stage(stage: StageName, workspace: Workspace, progress: Progress) -> None:
-    _module(stage).run(read_record(workspace.request_file, Request), workspace, progress)
+def run_task(task: Task, workspace: Workspace, progress: Progress) -> None:
+    _module(task.stage).run(task, workspace, progress)
 
 
 def _module(stage: StageName) -> ModuleType:
@@ -27,32 +26,20 @@ def _module(stage: StageName) -> ModuleType:
 
 
 def main() -> None:
-    stage, root, parent = cast(StageName, sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
-    _end_only_with(parent)
-    statuses = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)  # whatever a library prints belongs in the log
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("service", "calibrators"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    progress = Progress(lambda status: print(status.model_dump_json(), file=statuses, flush=True))
+    statuses = attach_to_parent()
+    with contextlib.suppress(OSError):  # if memory runs out, the kernel should pick this process
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    task, root = Task(cast(StageName, sys.argv[1]), sys.argv[2] or None), Path(sys.argv[3])
+    progress = Progress(lambda status: statuses.write(status.model_dump_json().encode() + b"\n"))
     try:
-        getattr(_module(stage), "warm_up", lambda: None)()
-        sys.stdin.read()  # it is closed when it is this stage's turn
-        run_stage(stage, Workspace(root), progress)
+        getattr(_module(task.stage), "warm_up", lambda: None)()
+        sys.stdin.read()  # it is closed when it is this task's turn
+        run_task(task, Workspace(root), progress)
     except Exception as error:
-        failure = unexpected(error, stage)
+        failure = unexpected(error, task.stage)
         logging.error("%s: %s", failure.code, failure.message, exc_info=failure.code == "internal_error")
         progress.finish(failure)
     else:
         progress.finish()
     sys.stdout.flush()
     os._exit(0)  # tearing down TensorFlow and TensorRT takes time, and can crash
-
-
-def _end_only_with(parent: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-    # A service manager signals every process at once. That must interrupt the job, and not fail it.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)

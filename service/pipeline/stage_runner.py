@@ -4,46 +4,43 @@ import asyncio
 import contextlib
 import os
 import signal
-import sys
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
 
-import service
-from service.errors import Failure, StageName, brief
+from service.errors import Failure, OctavoError, StageName, brief, unexpected
 from service.pipeline.progress import StageStatus
+from service.pipeline.stage_limits import Limits
+from service.pipeline.tasks import Task
 from service.pipeline.workspace import Workspace
+from service.processes import child_environment, ending, python_running
 
-# With -I, a user's own service.py cannot shadow ours. It also hides `pip install --user`, hence the path.
-_PROGRAM = (
-    "import sys; root = sys.argv.pop(1); root in sys.path or sys.path.insert(0, root); "
-    "from service.pipeline.stage_child import main; main()"
-)
 _LONGEST_LINE = 1 << 22
 
 
 async def run_in_child(
-    stage: StageName,
+    task: Task,
     workspace: Workspace,
     on_status: Callable[[StageStatus], None],
     on_log: Callable[[str], None],
     turn: Callable[[], Awaitable[object]] | None = None,
+    limits: Limits | None = None,
 ) -> StageStatus:
     """Returns the last status, which has a `failure` unless the stage succeeded. Cancelling kills the child.
 
     With `turn`, the child loads its libraries at once, and starts its work when that returns.
     """
-    package_root = Path(service.__file__).parent.parent
     child = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-I", "-c", _PROGRAM, package_root, stage, workspace.root, str(os.getpid())),
+        *python_running("service.pipeline.stage_child"),
+        *(task.stage, task.target or "", str(workspace.root)),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
-        env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, "TMPDIR": str(workspace.scratch)},
+        env={**child_environment(), "TMPDIR": str(workspace.scratch)},
         limit=_LONGEST_LINE,
         start_new_session=True,
     )
     status = StageStatus()
+    excess: OctavoError | None = None
     last_log: deque[str] = deque(maxlen=2)
 
     async def follow_statuses() -> None:
@@ -64,15 +61,26 @@ async def run_in_child(
         if child.stdin is not None:
             child.stdin.close()
 
-    try:
-        await asyncio.gather(start(), follow_statuses(), follow_log(), child.wait())
-    finally:
+    def kill() -> None:
         if child.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
-            await child.wait()
+
+    async def enforce() -> None:
+        nonlocal excess
+        if limits is not None and (excess := await limits.passed_by(child.pid)):
+            kill()
+
+    guard = asyncio.ensure_future(enforce())
+    try:
+        await asyncio.gather(start(), follow_statuses(), follow_log(), child.wait())
+    finally:
+        guard.cancel()
+        kill()
+        await child.wait()
     if not status.finished:
-        status.failure = _crash(stage, status.activity, child.returncode or 0, " ".join(last_log))
+        crash = _crash(task.stage, status.activity, child.returncode or 0, " ".join(last_log))
+        status.failure = unexpected(excess, task.stage) if excess else crash
     return status
 
 
@@ -84,8 +92,9 @@ async def _lines(stream: asyncio.StreamReader | None) -> AsyncIterator[str]:
 
 
 def _crash(stage: StageName, activity: str, exit_code: int, last_log: str) -> Failure:
-    how = f"was ended by signal {-exit_code}" if exit_code < 0 else f"exited with status {exit_code}"
-    message = f"The stage's process {how} while {activity or 'starting'}. Its log ends: {brief(last_log, 300)}"
+    message = (
+        f"The stage's process {ending(exit_code)} while {activity or 'starting'}. Its log ends: {brief(last_log, 300)}"
+    )
     hint = "A library crashed on this model. Name earlier tensors in the option outputs to find the operation."
     if exit_code == -signal.SIGKILL:
         hint = "Most likely memory ran out. Lower calibration.batch_size, or use a machine with more memory."

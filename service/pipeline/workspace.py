@@ -11,9 +11,9 @@ from calibrators.findings import Budget
 from service.datasets.dataset import Wanted
 from service.datasets.preprocess import Preprocess
 from service.pipeline.manifest import Segment
-from service.pipeline.options import Options
+from service.pipeline.options import BuildRequest, Options
 from service.pipeline.report import GraphReport
-from service.tensors import ShapeRange, TensorSpec
+from service.tensors import TensorSpec
 
 VERSION_FOLDER = "version"
 Record = TypeVar("Record", bound=BaseModel)
@@ -32,6 +32,7 @@ class Request(BaseModel):
     model: InputFile
     dataset: InputFile
     validation: InputFile | None = None
+    cache: InputFile | None = None
 
 
 class GraphResult(BaseModel):
@@ -45,8 +46,6 @@ class GraphResult(BaseModel):
     selected: dict[str, JsonValue]
     """Those of `pinned` whose value came from the data."""
     segments: list[Segment]
-    profiles: dict[str, dict[str, ShapeRange]]
-    """By segment, then by input."""
     max_batch_size: int
     exported_batch: int | None
     """The only batch that the original takes, if the engine's was freed."""
@@ -65,13 +64,21 @@ class Workspace:
     root: Path
 
     @classmethod
-    def create(cls, root: Path, request: Request | None = None) -> "Workspace":
+    def create(cls, root: Path, request: Request | BuildRequest | None = None) -> "Workspace":
         workspace = cls(root)
         workspace.version.mkdir(parents=True, exist_ok=True)
         workspace.scratch.mkdir()
         if request is not None:
-            write_record(workspace.request_file, request)
+            workspace.ask(request)
         return workspace
+
+    def ask(self, request: Request | BuildRequest) -> None:
+        write_record(self.request_file if isinstance(request, Request) else self.build_request_file, request)
+
+    @property
+    def build_request_file(self) -> Path:
+        """There only if stage 3 runs alone, on a finished version."""
+        return self.root / "build.json"
 
     @property
     def request_file(self) -> Path:

@@ -1,9 +1,13 @@
-"""The server's data folder."""
+"""All that a server or a worker keeps: the database, the blobs, and scratch space of its own."""
 
 import fcntl
+import hashlib
 import os
+import secrets
 import shutil
+import socket
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -11,6 +15,10 @@ import sqlalchemy as sa
 from service.errors import OctavoError
 from service.registry.blobs import Blobs
 from service.registry.database import open_database
+from service.registry.object_store import ObjectStore
+from service.settings import Settings
+
+DATABASE_FILE = "octavo.sqlite"
 
 
 @dataclass(frozen=True)
@@ -19,19 +27,36 @@ class Storage:
     blobs: Blobs
     scratch: Path
     """For uploads under way and running stages. Nothing in it has to survive."""
+    identity: str
+    """No other live process has it, and the one that replaces this process gets it."""
 
 
-def open_storage(folder: Path) -> Storage:
-    """Takes the folder for the life of this process: a second server would run the same jobs again."""
-    folder = folder.expanduser().resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(os.open(folder / "lock", os.O_CREAT | os.O_RDWR, 0o644), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        message = f"Another Octavo server is using {folder}."
-        raise OctavoError("invalid_settings", message, "Stop it, or choose another --data.") from error
+def open_storage(settings: Settings, role: str, *, must_exist: bool = False) -> Storage:
+    """`role` tells apart the kinds of process that may share a data folder."""
+    folder = settings.data.expanduser().resolve()
+    url = settings.database_url and settings.database_url.get_secret_value()
+    if must_exist and not url and not (folder / DATABASE_FILE).is_file():
+        hint = "Give the server's --data, or set OCTAVO_DATA or OCTAVO_DATABASE_URL as it has them."
+        raise OctavoError("invalid_settings", f"{folder} holds no database of Octavo's.", hint)
     # Not a plain name like tmp, since it is emptied and --data may name a folder with other things in it.
-    scratch = folder / "octavo-scratch"
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(exist_ok=True)
-    return Storage(open_database(folder / "octavo.sqlite"), Blobs(folder / "blobs"), scratch)
+    scratch, identity = _take_slot(folder / "octavo-scratch", role)
+    database = open_database(url or folder / DATABASE_FILE)
+    return Storage(database, Blobs(ObjectStore(settings.store_url or folder / "blobs"), database), scratch, identity)
+
+
+def _take_slot(folder: Path, role: str) -> tuple[Path, str]:
+    """Locks the first free one for the life of this process, and clears what a crash left in it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for slot in (folder / f"{role}-{number}" for number in count()):
+        lock = os.open(f"{slot}.lock", os.O_CREAT | os.O_RDWR, 0o644)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            os.close(lock)
+    shutil.rmtree(slot, ignore_errors=True)
+    slot.mkdir(exist_ok=True)
+    if not (token := os.read(lock, 64)):
+        os.write(lock, token := secrets.token_hex(16).encode())
+    # With the host and the path, so that a copy of the folder is someone else.
+    return slot, hashlib.sha256(token + os.fsencode(f"{socket.gethostname()} {slot}")).hexdigest()[:16]

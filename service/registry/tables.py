@@ -29,13 +29,24 @@ jobs = sa.Table(
     metadata,
     sa.Column("position", sa.Integer, primary_key=True),
     sa.Column("id", sa.String, nullable=False, unique=True),
-    sa.Column("name", sa.String, nullable=False),
+    sa.Column("name", sa.String, nullable=False, index=True),
     sa.Column("state", sa.String, nullable=False, index=True),
     sa.Column("submission", sa.JSON, nullable=False),
     sa.Column("error", sa.JSON),
     sa.Column("report_sha256", sa.String),
     sa.Column("created_at", UtcTime, nullable=False),
     sa.Column("finished_at", UtcTime),
+    sa.Column("workflow", sa.String),
+    sa.Column("tasks_done", sa.Integer, nullable=False, server_default="0"),
+    # The digests of what the finished tasks made, by path.
+    sa.Column("files", sa.JSON),
+    # How often the next task was started.
+    sa.Column("attempts", sa.Integer, nullable=False, server_default="0"),
+    sa.Column("worker", sa.String),
+    # The target whose worker must do the next task.
+    sa.Column("needs_target", sa.String),
+    sa.Column("held_by", sa.String),
+    sa.Column("idempotency_key", sa.String, index=True, unique=True),
 )
 
 job_stages = sa.Table(
@@ -76,4 +87,62 @@ versions = sa.Table(
     sa.Column("passed", sa.Boolean),
     sa.Column("manifest", sa.Text, nullable=False),
     sa.Column("created_at", UtcTime, nullable=False),
+    sa.Column("may_be_latest", sa.Boolean, nullable=False, server_default=sa.true()),
+    sa.Column("withdrawn_for", sa.String),
+)
+
+tags = sa.Table(
+    "tags",
+    metadata,
+    sa.Column("name", sa.ForeignKey("models.name"), primary_key=True),
+    sa.Column("version", sa.Integer, primary_key=True),
+    sa.Column("key", sa.String, primary_key=True),
+    sa.Column("value", sa.String, nullable=False),
+)
+
+# An alias stands for the version in its newest row. A row with no version removes it.
+alias_moves = sa.Table(
+    "alias_moves",
+    metadata,
+    sa.Column("position", sa.Integer, primary_key=True),
+    sa.Column("name", sa.ForeignKey("models.name"), nullable=False, index=True),
+    sa.Column("alias", sa.String, nullable=False),
+    sa.Column("version", sa.Integer),
+    sa.Column("moved_by", sa.String),
+    sa.Column("moved_at", UtcTime, nullable=False),
+)
+
+targets = sa.Table(
+    "targets",
+    metadata,
+    sa.Column("name", sa.String, primary_key=True),
+    sa.Column("machine", sa.JSON, nullable=False),
+)
+
+workers = sa.Table(
+    "workers",
+    metadata,
+    sa.Column("id", sa.String, primary_key=True),
+    sa.Column("host", sa.String, nullable=False),
+    sa.Column("target", sa.String),
+    sa.Column("alive_until", UtcTime, nullable=False),
+)
+
+tokens = sa.Table(
+    "tokens",
+    metadata,
+    sa.Column("sha256", sa.String, primary_key=True),
+    sa.Column("name", sa.String, nullable=False),
+    sa.Column("scope", sa.String, nullable=False),
+    sa.Column("created_at", UtcTime, nullable=False),
+    sa.Column("revoked_at", UtcTime),
+)
+
+# When each blob was last wanted. Its row is also the lock between storing and collecting it.
+blob_uses = sa.Table(
+    "blob_uses",
+    metadata,
+    sa.Column("sha256", sa.String, primary_key=True),
+    sa.Column("filename", sa.String),
+    sa.Column("used_at", UtcTime, nullable=False),
 )

@@ -4,7 +4,8 @@ import shlex
 import numpy as np
 import pytest
 
-from service.engines.targets import trtexec_command
+from service.engines.builder import Build
+from service.engines.trtexec import trtexec_command
 from service.tensors import ShapeRange
 from tests.support.jobs import cache_ranges, convert, refusal
 from tests.support.models import classifier, graph, noise, pictures
@@ -75,4 +76,5 @@ def test_the_profile_spans_the_data_and_the_options(tmp_path):
 def test_the_trtexec_command_survives_a_shell():
     bounds = ShapeRange(min=[1, 3], opt=[2, 3], max=[4, 3])
     for name in ("input:0", "a b$(c):0"):
-        assert shlex.split(trtexec_command("model.onnx", {name: bounds}))[-1] == f"--maxShapes='{name}':4x3"
+        command = trtexec_command("model.onnx", "model.plan", Build({name: bounds}, 1 << 30), strongly_typed=True)
+        assert shlex.split(command)[-2] == f"--maxShapes='{name}':4x3"

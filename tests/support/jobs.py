@@ -12,10 +12,12 @@ import pytest
 from calibrators.distance import Distance
 from calibrators.simulation import Simulator
 from service.cli.run import run_version
-from service.errors import STAGES, OctavoError
+from service.errors import OctavoError
+from service.pipeline.manifest import Manifest
 from service.pipeline.options import parse_options
 from service.pipeline.progress import Progress
-from service.pipeline.stage_child import run_stage
+from service.pipeline.stage_child import run_task
+from service.pipeline.tasks import tasks_for
 from service.pipeline.workspace import InputFile, Request, Workspace
 
 
@@ -29,6 +31,10 @@ class Version:
     @property
     def manifest(self):
         return self.json("manifest.json")
+
+    @property
+    def parsed(self):
+        return Manifest.model_validate(self.manifest)
 
     @property
     def report(self):
@@ -65,7 +71,7 @@ def as_path(value, path):
     return path
 
 
-def convert(tmp_path, model, data, validation=None, **options):
+def convert(tmp_path, model, data, validation=None, cache=None, **options):
     """`model` is a path or a protobuf; `data` and `validation` are paths or dicts of arrays."""
     root = Path(tempfile.mkdtemp(dir=tmp_path))
 
@@ -79,10 +85,11 @@ def convert(tmp_path, model, data, validation=None, **options):
         model=as_file(model, "model"),
         dataset=as_file(data, "data"),
         validation=None if validation is None else as_file(validation, "validation"),
+        cache=None if cache is None else as_file(cache, "cache"),
     )
     workspace = Workspace.create(root, request)
-    for stage in STAGES:
-        run_stage(stage, workspace, Progress())
+    for task in tasks_for(request.options):
+        run_task(task, workspace, Progress())
     return Version(workspace.version)
 
 

@@ -55,3 +55,18 @@ def save(folder, model, arrays):
     (folder / "model.bin").write_bytes(model.SerializeToString())
     np.savez(folder / "data.npz", **arrays)
     return folder / "model.bin", folder / "data.npz"
+
+
+def in_three_segments():
+    """TensorRT has no Det."""
+    return graph(
+        """(float[N,8] x) => (float[N,8] y) {
+            a = MatMul(x, w1) b = Tanh(a) square = Reshape(b, shape)
+            volume = Det(square)
+            column = Unsqueeze(volume, last) joined = Add(b, column) c = MatMul(joined, w2) y = Relu(c)
+        }""",
+        w1=(8, 4),
+        w2=(4, 8),
+        shape=np.array([-1, 2, 2]),
+        last=np.array([1]),
+    )

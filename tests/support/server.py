@@ -14,8 +14,8 @@ import httpx
 OCTAVO = Path(sys.executable).with_name("octavo")
 
 
-def octavo(*arguments, url=None, cwd=None):
-    environment = {**os.environ, "OCTAVO_URL": url or ""}
+def octavo(*arguments, url=None, cwd=None, env=None):
+    environment = {**os.environ, "OCTAVO_URL": url or "", **(env or {})}
     command = [OCTAVO, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, env=environment, cwd=cwd, timeout=600)
 

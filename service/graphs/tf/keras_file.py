@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 from service.errors import Blockers, OctavoError, brief
+from service.files import contents
 from service.graphs.source import Edges
 from service.graphs.tf.graphdef_source import GraphDefSource
 from service.graphs.tf.signature import name_edges
@@ -24,6 +25,8 @@ _UNSAFE_LAYERS = ("Lambda", "TFOpLambda", "SlicingOpLambda", "TFSMLayer", "Torch
 def open_keras(path: Path, filename: str, edges: Edges, scratch: Path) -> GraphDefSource:
     """`path` is an HDF5 file, or the folder that a .keras file unpacks to."""
     _refuse_code(_config(path, filename))
+    for weights in [path] if path.is_file() else filter(h5py.is_hdf5, contents(path).values()):
+        _refuse_outside_data(weights, filename)
     if path.is_file():  # Keras tells formats by their suffix
         (link := Path(tempfile.mkdtemp(dir=scratch), "model.h5")).symlink_to(path.resolve())
         path = link
@@ -77,7 +80,22 @@ def _refuse_code(config: Any) -> None:
             name = layer["config"].get("name") if isinstance(layer.get("config"), dict) else None
             message = f"The layer {name} is a {layer['class_name']}, which would run code from the file."
             blockers.add("unsupported_model", message, _EXPORT)
+        if isinstance(layer.get("vocabulary"), str) or isinstance(layer.get("idf_weights"), str):
+            blockers.add("unsupported_model", f"The layer {layer.get('name')} would read a file.", _EXPORT)
     blockers.raise_if_any()
+
+
+def _refuse_outside_data(path: Path, filename: str) -> None:
+    """HDF5 can keep an array, or a whole group, in any other file."""
+
+    def reaches_outside(name: str, link: Any) -> str | None:
+        stored = file[name] if isinstance(link, h5py.HardLink) else None
+        is_elsewhere = isinstance(stored, h5py.Dataset) and (stored.external or stored.is_virtual)
+        return name if is_elsewhere or isinstance(link, h5py.ExternalLink) else None
+
+    with h5py.File(path) as file:
+        if name := file.visititems_links(reaches_outside):
+            raise OctavoError("unsupported_model", f"In {filename}, {name} is kept in another file.", "Save it again.")
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:

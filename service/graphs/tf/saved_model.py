@@ -17,11 +17,10 @@ from service.graphs.tf import cleanup
 from service.graphs.tf.blockers import VARIABLES, find_blockers
 from service.graphs.tf.graphdef import GraphDef, by_name, node_name, parse_message, pruned
 from service.graphs.tf.graphdef_source import GraphDefSource
+from service.graphs.tf.restoring import RESTORES, reads_only
 from service.graphs.tf.runner import load
 from service.graphs.tf.signature import name_edges
 from service.tensors import find_name
-
-_RESTORING = (*VARIABLES, "RestoreV2", "RestoreSlice", "Restore")
 
 
 def parse(content: bytes) -> SavedModel | None:
@@ -68,11 +67,17 @@ def _signature(meta: Any, edges: Edges) -> tuple[str, tuple[Any, Any]]:
 
 def _frozen(graph: GraphDef, saver: Any, checkpoint: Path, outputs: list[str]) -> GraphDef:
     blockers = Blockers()
-    find_blockers(pruned(graph, [saver.restore_op_name]), blockers, allowed=_RESTORING)
+    needed = pruned(graph, outputs)
+    # Freezing runs the restore, and for each variable the node that has its reader's name.
+    readers = [node.name for node in needed.node if node.name.endswith("/Read/ReadVariableOp")]
+    restoring = pruned(graph, [saver.restore_op_name, *readers])
+    find_blockers(restoring, blockers, allowed=(*VARIABLES, *RESTORES))
+    if not reads_only(restoring, node_name(saver.filename_tensor_name)):
+        message = "The SavedModel restores variables from outside its own folder."
+        blockers.add("unsupported_model", message, "Export it again with tf.saved_model.save.")
     if blockers.found:
         find_blockers(pruned(graph, outputs), blockers, allowed=VARIABLES)
     blockers.raise_if_any()
-    needed = pruned(graph, outputs)
     loaded = load(pruned(graph, [saver.restore_op_name, saver.filename_tensor_name, *outputs]))
     variables = [node for node in needed.node if node.op in VARIABLES]
     with loaded.as_default(), tf.compat.v1.Session() as session:

@@ -1,0 +1,78 @@
+"""Who may ask: the holder of a token, or, while there are no tokens, programs on this machine."""
+
+import ipaddress
+from dataclasses import dataclass
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+import sqlalchemy as sa
+from fastapi import Depends
+from fastapi.security import HTTPBearer
+from starlette.datastructures import Headers
+from starlette.requests import HTTPConnection
+
+from service.errors import OctavoError
+from service.registry import tokens
+from service.registry.tokens import SCOPES, Scope
+
+_HOW = "Send `Authorization: Bearer TOKEN`, or set OCTAVO_TOKEN. `octavo token create` makes one on the server."
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None
+    """That of the token."""
+    scope: Scope
+
+
+def is_guarded(path: str) -> bool:
+    """The rest is the health checks, and pages that hold no data."""
+    return path.startswith(("/v1", "/metrics"))
+
+
+def identify(database: sa.Engine, headers: Headers, is_loopback: bool) -> Caller:
+    scheme, _, secret = headers.get("authorization", "").partition(" ")
+    with database.connect() as connection:
+        if scheme.lower() == "bearer" and (token := tokens.find(connection, secret.strip())):
+            return Caller(token.name, token.scope)
+        if not is_loopback or tokens.were_ever_made(connection):
+            raise OctavoError(
+                "unauthorized", "The token is unknown or revoked." if secret else "This needs a token.", _HOW
+            )
+    host = headers.get("host", "localhost")
+    if not _is_local(host):  # a web page can point its own name at this machine
+        hint = "Use localhost. To be reached by another name, make a token with `octavo token create`."
+        raise OctavoError("forbidden", f"With no tokens, Octavo does not answer to {host[:100]!r}.", hint)
+    is_own_page = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+    if not is_own_page or headers.get("origin", f"http://{host}") != f"http://{host}":
+        raise OctavoError("forbidden", "The request came from a foreign web page.", "Use the dashboard, or curl.")
+    return Caller(None, "admin")
+
+
+def _is_local(host: str) -> bool:
+    try:
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or name.endswith(".localhost") or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+class _Needs(HTTPBearer):
+    """As a kind of HTTPBearer, it also shows in the OpenAPI document."""
+
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scheme_name="token")
+        self._scope = scope
+
+    async def __call__(self, request: HTTPConnection) -> Any:
+        caller: Caller = request.state.caller
+        if SCOPES.index(caller.scope) < SCOPES.index(self._scope):
+            message = f"This needs the scope {self._scope}, and the token {caller.name} has {caller.scope}."
+            raise OctavoError("forbidden", message, f"Make one: `octavo token create NAME --scope {self._scope}`.")
+        return caller
+
+
+READ, SUBMIT, ADMIN = (Depends(_Needs(scope)) for scope in SCOPES)
+Reader = Annotated[Caller, READ]
+Submitter = Annotated[Caller, SUBMIT]
+Admin = Annotated[Caller, ADMIN]

@@ -1,0 +1,75 @@
+"""The arguments that several commands have."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from service.engines.targets import checked_target
+from service.errors import OctavoError
+from service.pipeline.options import Options, parse_section
+
+
+def _target(value: str | None) -> str | None:
+    try:
+        return None if value is None else checked_target(value)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def target_option(help: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option("--target", metavar="NAME", callback=_target, help=help)
+    return option
+
+
+Model = Annotated[Path, typer.Argument(exists=True, help="An ONNX model, a GraphDef, a SavedModel or a Keras file.")]
+Dataset = Annotated[
+    Path, typer.Argument(exists=True, help="Arrays, a TFRecord file, or a folder or archive of samples.")
+]
+VersionFolder = Annotated[Path, typer.Argument(metavar="DIR", exists=True, help="What convert, pull or build wrote.")]
+Validation = Annotated[
+    Path | None, typer.Option(exists=True, help="The samples to measure on. Without them, a quarter is held out.")
+]
+Cache = Annotated[
+    Path | None, typer.Option(exists=True, dir_okay=False, help="A calibration cache, whose ranges are then used.")
+]
+OptionsText = Annotated[str, typer.Option("--options", metavar="JSON|FILE", help="The job's options.")]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder, or an earlier result to replace.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Data = Annotated[Path | None, typer.Option(metavar="DIR", help="Default: $OCTAVO_DATA or ./octavo-data.")]
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Follow the job, and exit 1 unless it succeeds.")]
+
+
+def examples(*lines: str) -> str:
+    """For the end of a command's help."""
+    return "\b\nExamples:\n" + "\n".join(f"  {line}" for line in lines)
+
+
+def options_json(text: str) -> str | bytes:
+    if not text.strip() or text.lstrip("\ufeff \t\r\n").startswith(("{", "[")):
+        return text
+    try:
+        return Path(text).read_bytes()
+    except OSError as error:
+        message = f"--options is not a JSON object, and cannot be read as a file: {error.strerror}."
+        raise OctavoError(
+            "invalid_options", message, """Give a path, or JSON such as '{"workspace": "2GiB"}'."""
+        ) from error
+
+
+def read_options(text: str, cache: Path | None = None) -> Options:
+    options = parse_section(options_json(text), Options)
+    options.check(has_cache=cache is not None)
+    return options
+
+
+def split_ref(text: str) -> tuple[str, str]:
+    name, _, ref = text.partition("@")
+    return name, ref or "latest"
+
+
+def read_tags(pairs: list[str] | None) -> dict[str, str]:
+    if wrong := [pair for pair in pairs or [] if "=" not in pair]:
+        raise typer.BadParameter(f"a tag is KEY=VALUE, and not {wrong[0]!r}")
+    return dict(pair.split("=", 1) for pair in pairs or [])

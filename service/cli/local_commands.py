@@ -1,0 +1,105 @@
+"""The commands that need no server."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from service.cli.arguments import (
+    AsJson,
+    Cache,
+    Dataset,
+    Model,
+    OptionsText,
+    Out,
+    Validation,
+    VersionFolder,
+    examples,
+    options_json,
+    read_options,
+    target_option,
+)
+from service.pipeline.options import BuildRequest, parse_section
+
+app = typer.Typer()
+EngineTarget = Annotated[str | None, target_option("Whose engines to use. By default, those that load here.")]
+
+
+@app.command(
+    epilog=examples(
+        "octavo convert model.onnx calibration.npz --out engine",
+        """octavo convert model.pb photos/ --out engine --options '{"preprocess": "inception"}'""",
+    )
+)
+def convert(
+    model: Model,
+    dataset: Dataset,
+    out: Out,
+    validation: Validation = None,
+    cache: Cache = None,
+    options: OptionsText = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Make an engine here, with no server."""
+    from service.cli.convert import convert_locally
+
+    convert_locally(
+        model,
+        {"dataset": dataset, "validation": validation, "cache": cache},
+        read_options(options, cache),
+        out,
+        as_json,
+    )
+
+
+@app.command(epilog=examples("octavo inspect model.pb", "octavo inspect saved_model/ --json"))
+def inspect(model: Model, options: OptionsText = "{}", as_json: AsJson = False) -> None:
+    """Show a model's edges and segments, and what is in the way."""
+    from service.cli.inspect import show_inspection
+
+    if not show_inspection(model, read_options(options), as_json):
+        raise typer.Exit(1)
+
+
+@app.command(epilog=examples("octavo run engine test.npz --out answers.npz"))
+def run(
+    version: VersionFolder,
+    dataset: Dataset,
+    out: Annotated[Path, typer.Option(metavar="FILE.npz", help="Gets one array per output.")],
+    target: EngineTarget = None,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Use the CPU even if an engine loads here.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run a version on a dataset: on its engines, else simulated on CPU."""
+    from service.cli.run import run_version
+
+    run_version(version, dataset, out, target, simulate, as_json)
+
+
+@app.command(
+    epilog=examples(
+        "octavo build pulled --out built",
+        "octavo build pulled --out built --target orin --publish",
+        """octavo build pulled --out built --target orin-dla --options '{"build": {"dla_core": 0}}'""",
+    )
+)
+def build(
+    version: VersionFolder,
+    out: Out,
+    target: Annotated[str | None, target_option("An rtx target, or a name for this kind of machine.")] = None,
+    publish: Annotated[bool, typer.Option("--publish", help="Send it to $OCTAVO_URL, as a new version.")] = False,
+    options: Annotated[str, typer.Option("--options", metavar="JSON|FILE", help="`build` and `workspace`.")] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Build and check a version's engines on this machine."""
+    from service.cli.build import build_here
+
+    build_here(version, out, target, parse_section(options_json(options), BuildRequest), publish, as_json)
+
+
+@app.command(epilog=examples("octavo verify engine && systemctl restart my-service"))
+def verify(version: VersionFolder, target: EngineTarget = None, as_json: AsJson = False) -> None:
+    """Check that a version is whole, loads on this GPU, and is right."""
+    from service.cli.verify import verify_here
+
+    verify_here(version, target, as_json)

@@ -1,0 +1,153 @@
+"""The commands that run on a server, and use its database and its store directly."""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from service.cli.arguments import AsJson, Data, examples, target_option
+from service.cli.display import show_result, show_table
+from service.files import size_text
+
+app = typer.Typer()
+tokens_app = typer.Typer(
+    help="Make, list and revoke tokens.", no_args_is_help=True, epilog=examples("octavo token create ci --scope submit")
+)
+app.add_typer(tokens_app, name="token")
+TokenName = Annotated[str, typer.Argument(metavar="NAME", help="Who or what uses it.")]
+Backup = Annotated[Path, typer.Argument(metavar="DIR", help="The backup's folder.")]
+
+
+@app.command(epilog=examples("octavo serve", "octavo serve --host 0.0.0.0 --no-worker"))
+def serve(
+    host: Annotated[str, typer.Option(help="The address to listen on. All but loopback need a token.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    data: Data = None,
+    no_worker: Annotated[bool, typer.Option("--no-worker", help="Leave the jobs to `octavo worker`.")] = False,
+) -> None:
+    """Run the HTTP service, its dashboard and a worker."""
+    from service.cli.listen import listen
+
+    listener = listen(host, port)  # first, so that a client started right after us waits and is not refused
+
+    from service.api import server
+    from service.cli.serving import as_a_service
+
+    with as_a_service(data) as settings:
+        server.serve(listener, settings, not no_worker)
+
+
+@app.command(epilog=examples("octavo worker", "octavo worker --target orin"))
+def worker(
+    target: Annotated[str | None, target_option("Only build, for this machine's GPU, under this name.")] = None,
+    data: Data = None,
+) -> None:
+    """Run jobs from the server's database."""
+    from service.cli.serving import as_a_service, work
+
+    with as_a_service(data) as settings:
+        work(settings, target)
+
+
+@tokens_app.command("create", epilog=examples("export OCTAVO_TOKEN=$(octavo token create me --scope admin)"))
+def create_token(
+    name: TokenName,
+    scope: Annotated[str, typer.Option(metavar="read|submit|admin", help="Each includes those before it.")] = "read",
+    data: Data = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    from service.cli.serving import opened
+    from service.registry import tokens
+
+    if (known := next((own for own in tokens.SCOPES if own == scope.lower()), None)) is None:
+        raise typer.BadParameter("--scope should be read, submit or admin")
+    with opened(data, must_exist=False) as storage, storage.database.begin() as connection:
+        secret = tokens.create(connection, name, known)
+    show_result({"name": name, "scope": known, "token": secret}, secret, as_json)
+
+
+@tokens_app.command("list", epilog=examples("octavo token list"))
+def list_tokens(data: Data = None, as_json: AsJson = False) -> None:
+    """List the tokens' names and scopes."""
+    from service.cli.serving import opened
+    from service.registry import tokens
+
+    with opened(data) as storage, storage.database.connect() as connection:
+        found = tokens.all_tokens(connection)
+    rows = [
+        (t.name, t.scope, f"{t.created_at:%Y-%m-%d}", f"{t.revoked_at:%Y-%m-%d}" if t.revoked_at else "") for t in found
+    ]
+    show_table(
+        [token.model_dump(mode="json") for token in found], ("NAME", "SCOPE", "CREATED", "REVOKED"), rows, as_json
+    )
+
+
+@tokens_app.command("revoke", epilog=examples("octavo token revoke ci"))
+def revoke_token(name: TokenName, data: Data = None, as_json: AsJson = False) -> None:
+    """Make a token stop working, at once."""
+    from service.cli.serving import opened
+    from service.registry import tokens
+
+    with opened(data) as storage, storage.database.begin() as connection:
+        tokens.revoke(connection, name)
+    show_result({"name": name, "revoked": True}, f"The token {name} is revoked.", as_json)
+
+
+@app.command(epilog=examples("octavo gc --dry-run", "octavo gc --keep-uploads-days 30"))
+def gc(
+    keep_uploads_days: Annotated[
+        float | None, typer.Option(min=0, max=1e5, help="Also free the models and data of jobs that ended before then.")
+    ] = None,
+    grace_hours: Annotated[
+        float, typer.Option(min=0, max=1e6, help="Spare what is newer. 0 is for idle servers.")
+    ] = 24,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
+    data: Data = None,
+    as_json: AsJson = False,
+) -> None:
+    """Free the stored files that nothing refers to."""
+    from service.cli.serving import opened
+    from service.jobs.upkeep import collect_garbage
+
+    uploads = None if keep_uploads_days is None else timedelta(days=keep_uploads_days)
+    with opened(data) as storage:
+        freed = collect_garbage(storage, timedelta(hours=grace_hours), uploads, dry_run)
+    text = f"{'Would free' if dry_run else 'Freed'} {size_text(freed.bytes)} in {freed.blobs} files."
+    show_result(freed.model_dump(), text, as_json)
+
+
+@app.command(epilog=examples("octavo check --data /srv/octavo"))
+def check(data: Data = None, as_json: AsJson = False) -> None:
+    """Read every stored file, and exit 1 if one is missing or damaged."""
+    from service.cli.serving import opened
+    from service.jobs.upkeep import check_storage
+
+    with opened(data) as storage:
+        found = check_storage(storage)
+    verdict = f"{len(found.faults)} faults. Put those files back from a backup." if found.faults else "all is whole."
+    show_result(
+        found.model_dump(),
+        "\n".join([*found.faults, f"Read {size_text(found.bytes)} in {found.blobs} files: {verdict}"]),
+        as_json,
+    )
+    raise typer.Exit(bool(found.faults))
+
+
+@app.command(epilog=examples("octavo backup /mnt/backups/octavo"))
+def backup(folder: Backup, data: Data = None, as_json: AsJson = False) -> None:
+    """Copy the database and the store to a folder, or update that copy."""
+    from service.cli.backups import back_up
+
+    copied = back_up(folder, data)
+    show_result({"copied": copied}, f"The backup in {folder} is up to date; {copied} files were new.", as_json)
+
+
+@app.command(epilog=examples("octavo restore /mnt/backups/octavo --data /srv/octavo"))
+def restore(folder: Backup, data: Data = None, as_json: AsJson = False) -> None:
+    """Copy a backup into an empty database and its store."""
+    from service.cli.backups import restore_from
+
+    copied = restore_from(folder, data)
+    show_result({"copied": copied}, f"Restored the database and {copied} files.", as_json)

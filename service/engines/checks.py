@@ -1,0 +1,44 @@
+"""What was found when a plan was run on a GPU."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from calibrators.findings import Finding
+from service.engines.targets import Machine
+from service.tensors import TensorSpec
+
+LayerPrecision = Literal["int8", "fp16", "fp32", "other", "unknown"]
+
+
+class EngineLayer(BaseModel):
+    name: str
+    type: str
+    precision: LayerPrecision
+
+
+class ShapeCheck(BaseModel):
+    bound: Literal["min", "opt", "max"]
+    shapes: dict[str, list[int]] = Field(description="Of the inputs and of the outputs.")
+    sqnr_db: float | None = Field(description="The worst output beside float. Null if the CPU could not run it.")
+
+
+class Timings(BaseModel):
+    load_seconds: float
+    milliseconds: float | None = Field(None, description="The median time on the GPU at the opt shape.")
+    fp16_milliseconds: float | None = Field(None, description="The same for an FP16 engine.")
+
+
+class EngineCheck(BaseModel):
+    passed: bool
+    machine: Machine
+    samples: int
+    errors: list[str] = Field(description="Each way in which the engine was wrong.")
+    outputs: list[Finding] = Field(description="The model's outputs on the golden samples, with the engines in place.")
+    shapes: list[ShapeCheck]
+    timings: Timings
+    device_bytes: int = Field(description="By how much loading lowered the GPU's free memory.")
+    bindings: list[TensorSpec] = Field(description="The inputs and outputs with the types that the engine gave them.")
+    precisions: dict[LayerPrecision, int] = Field(description="How many layers compute in each.")
+    layers: list[EngineLayer] = Field([], exclude_if=lambda layers: not layers, description="Only in the report.")
+    int8_worth_it: bool | None = Field(None, description="Whether it is at least a tenth faster than FP16.")

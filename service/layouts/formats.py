@@ -1,0 +1,35 @@
+"""The layouts that can be asked for."""
+
+from typing import Literal
+
+from calibrators.cache import for_tensorrt
+from service.errors import OctavoError
+from service.layouts.deepstream import deepstream_layout
+from service.layouts.layout import Layout, ReadFile
+from service.layouts.triton import triton_layout
+from service.pipeline.manifest import MANIFEST, Manifest
+
+Format = Literal["version", "triton", "deepstream"]
+
+
+def lay_out(manifest_json: bytes, read: ReadFile, kind: Format, target: str | None, tensorrt: str | None) -> Layout:
+    """`tensorrt` is the release whose header the cache gets."""
+    manifest = Manifest.model_validate_json(manifest_json)
+    if tensorrt and kind != "deepstream":
+        message = "Only the deepstream format takes a TensorRT version, since a version's own files never change."
+        raise OctavoError("invalid_request", message, "For the cache alone, GET the version's /cache?tensorrt=8.6.1.")
+    if kind == "triton":
+        return triton_layout(manifest, target)
+    if kind == "deepstream":
+        return deepstream_layout(manifest, lambda path: with_header(read(path), tensorrt), tensorrt)
+    wanted = manifest.engines_for(target) if target else manifest.engines
+    skipped = {engine.file for engine in manifest.engines if engine not in wanted}
+    return Layout({path: path for path in manifest.files if path not in skipped} | {MANIFEST: manifest_json})
+
+
+def with_header(cache: bytes, tensorrt: str | None) -> bytes:
+    try:
+        return for_tensorrt(cache, tensorrt) if tensorrt else cache
+    except ValueError as error:
+        hint = "Give the version that `trtexec --help` prints. TensorRT 11 builds from the Q/DQ graph."
+        raise OctavoError("invalid_request", f"No cache can be made for that release: {error}.", hint) from error

@@ -1,0 +1,106 @@
+"""Lets TensorRT's own IInt8EntropyCalibrator2 measure the ranges, on the GPU."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import onnx
+
+import calibrators
+from calibrators.arrays import Feed
+from calibrators.cache import parse_cache
+from calibrators.chain import Series
+from calibrators.graph_view import copy_of
+from calibrators.simulation import Simulator
+from calibrators.stepper import Batches
+from service.datasets.dataset import Dataset
+from service.engines.build_options import BuildOptions
+from service.engines.builder import Build, build_plan
+from service.engines.library import Library, load_library
+from service.engines.this_machine import gpu_here, this_machine
+from service.errors import OctavoError
+from service.pipeline.collection import naming_failures
+from service.pipeline.manifest import Segment
+from service.pipeline.options import Options
+from service.pipeline.progress import Progress
+from service.tensors import ShapeRange
+
+Shapes = tuple[tuple[int, ...], ...]
+
+
+def calibrating_library() -> Library:
+    this_machine()
+    if not (library := load_library("tensorrt")).has_calibrators:
+        message = f"calibration.calibrator is tensorrt, and {library.title} has no calibrators."
+        raise OctavoError("invalid_options", message, "Use Octavo's own calibrator, or TensorRT 8.6 or 10.")
+    return library
+
+
+def native_ranges(
+    series: Series,
+    segments: Sequence[Segment],
+    dataset: Dataset,
+    indices: Sequence[int],
+    options: Options,
+    progress: Progress,
+) -> list[dict[str, float]]:
+    """For each engine segment. Each sees what the float segments before it pass on."""
+    library, found = calibrating_library(), []
+    for model, segment, groups in zip(series.engines, segments, _feeds(series, dataset, indices, options), strict=True):
+        progress.begin(f"calibrating {segment.name} with {library.title}")
+        batches, count = max(groups.values(), key=len), sum(map(len, groups.values()))
+        if len(batches) < count:
+            progress.warn(f"TensorRT calibrates at one shape, so it saw only {len(batches)} of {count} batches.")
+        progress.expect(len(batches))
+        found.append(_calibrate(library, model, segment, batches, options.workspace, progress))
+    return found
+
+
+def _feeds(series: Series, dataset: Dataset, indices: Sequence[int], options: Options) -> list[dict[Shapes, Batches]]:
+    *earlier, _ = engines = series.engines
+    chain = series.chain([*map(Simulator, earlier), lambda feed: {}], to_the_end=False)
+    size = min(options.calibration.batch_size, len(indices))
+    filled = [*indices, *indices[: -len(indices) % (1 if dataset.fixed_batch else size)]]
+    groups: list[dict[Shapes, Batches]] = [defaultdict(Batches) for _ in engines]
+    for batch in dataset.batches(filled, size):
+        with naming_failures(dataset, batch):
+            values = chain.trace(batch.feed)
+        for model, by_shape in zip(engines, groups, strict=True):
+            feed = {value.name: values[value.name] for value in model.graph.input}
+            by_shape[tuple(array.shape for array in feed.values())].append(feed)
+    return groups
+
+
+def _calibrate(
+    library: Library, model: onnx.ModelProto, segment: Segment, batches: Batches, workspace: int, progress: Progress
+) -> dict[str, float]:
+    def counted() -> Iterator[Feed]:
+        for feed in batches:
+            yield feed
+            progress.advance()
+
+    def calibrator_for(network: object) -> calibrators.EntropyCalibrator:
+        made.append(calibrators.EntropyCalibrator(network, counted()))
+        return made[0]
+
+    made: list[calibrators.EntropyCalibrator] = []
+    shapes = {name: list(batches[0][name].shape) for name in segment.profile}
+    profile = {name: ShapeRange(min=shape, opt=shape, max=shape) for name, shape in shapes.items()}
+    build = Build(profile, workspace, BuildOptions(optimization_level=0), int8=True, calibrator=calibrator_for)
+    with gpu_here().current():
+        build_plan(library, _with_float_pixels(model).SerializeToString(), build)  # only the cache is wanted
+    try:
+        if made[0].batches_served != len(batches):
+            raise ValueError(f"it took {made[0].batches_served} of {len(batches)} batches")
+        return parse_cache(made[0].cache or b"")
+    except ValueError as error:
+        message = f"{library.title} made no usable cache: {error}."
+        raise OctavoError("build_failed", message, "Use Octavo's own calibrator.") from error
+
+
+def _with_float_pixels(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An engine's uint8 input is read only by a Cast, so it can as well be float32."""
+    model = copy_of(model)
+    for value in model.graph.input:
+        if value.type.tensor_type.elem_type == onnx.TensorProto.UINT8:
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    return model

@@ -1,0 +1,151 @@
+"""Runs plans on the GPU, and judges their own outputs on the golden samples."""
+
+import importlib.util
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from calibrators.arrays import Array, Batch, Feed, Runner
+from calibrators.chain import Series
+from calibrators.detections import Detections
+from calibrators.examiner import Examiner
+from calibrators.findings import Budget, Finding
+from calibrators.simulation import Simulator
+from service.engines.checks import EngineCheck, Timings
+from service.engines.library import load_library
+from service.engines.loaded_engine import LoadedEngine
+from service.engines.targets import Machine
+from service.errors import OctavoError
+from service.pipeline.golden import read_golden
+from service.pipeline.manifest import Engine, Manifest, Segment
+from service.pipeline.replay import load_engine, load_segment
+from service.pipeline.shape_proof import at_bound, check_shapes
+from service.processes import ProcessDied, in_new_process
+
+_WORTHWHILE_SPEEDUP = 1.1
+# Fusion reorders arithmetic, so an engine rounds otherwise than the simulation, and may be this much worse.
+_SLACK_DB, _MOST_SLACK_DROP = 3, 0.1
+
+
+def prove_in_new_process(
+    folder: Path,
+    manifest: Manifest,
+    engines: Sequence[Engine],
+    machine: Machine,
+    rivals: Sequence[Engine] = (),
+    *,
+    timed: bool = False,
+) -> dict[str, EngineCheck]:
+    """By segment. A new process has nothing left over from the build, just like the one that will serve the plan."""
+    try:
+        return in_new_process(_prove, folder, manifest, engines, machine, rivals, timed)
+    except ProcessDied as error:
+        message = f"The {engines[0].target} engine crashed on the {machine.gpu}: {error}."
+        hint = "Check the GPU's free memory. Try another build.optimization_level or another release of TensorRT."
+        raise OctavoError("engine_mismatch", message, hint) from error
+
+
+def _prove(
+    folder: Path, manifest: Manifest, engines: Sequence[Engine], machine: Machine, rivals: Sequence[Engine], timed: bool
+) -> dict[str, EngineCheck]:
+    segments, library = manifest.engine_segments, load_library(engines[0].runtime)
+    loaded = [load_engine(library, folder, engine, segment) for engine, segment in zip(engines, segments, strict=True)]
+    floats = [onnx.load(folder / str(segment.float_graph)) for segment in segments]
+    simulated = [load_segment(folder, segment) for segment in segments]
+    if all(s.runtime != "tensorflow" for s in manifest.segments) or importlib.util.find_spec("tensorflow"):
+        remaining, feeds = iter(floats), read_golden(folder, "input")
+        steps = [next(remaining) if s.float_graph else load_segment(folder, s) for s in manifest.segments]
+        series, gate = Series(steps, list(manifest.gate.budgets)), manifest.gate
+        example = series.chain(list(map(Simulator, floats)), to_the_end=False).trace(feeds[0])
+        judged = [_Judged(series, segments, feeds, gate.budgets, gate.detections, loaded, simulated)] * len(segments)
+    else:
+        feeds, budget = (
+            read_golden(folder, "edge"),
+            Budget("tensor", min_sqnr_db=manifest.options["accuracy"]["min_sqnr_db"]),
+        )
+        example, judged = feeds[0], []
+        for segment, model, engine, simulation in zip(segments, floats, loaded, simulated, strict=True):
+            budgets = {spec.name: budget for spec in segment.outputs}
+            judged.append(
+                _Judged(Series([model], list(budgets)), [segment], feeds, budgets, None, [engine], [simulation])
+            )
+
+    checks = {}
+    for at, (segment, engine) in enumerate(zip(segments, loaded, strict=True)):
+        shapes, errors = check_shapes(segment, example, engine, Simulator(floats[at]), simulated[at])
+        errors, timings = judged[at].errors + errors, Timings(load_seconds=engine.load_seconds)
+        if timed and not errors:
+            feed = at_bound(segment, example, "opt")
+            timings.milliseconds = engine.milliseconds(feed)
+            if rivals:
+                timings.fp16_milliseconds = load_engine(library, folder, rivals[at], segment).milliseconds(feed)
+        ours, theirs, layers = timings.milliseconds, timings.fp16_milliseconds, engine.layers()
+        checks[segment.name] = EngineCheck(
+            passed=not errors,
+            machine=machine,
+            samples=judged[at].samples,
+            errors=errors,
+            outputs=judged[at].findings,
+            shapes=shapes,
+            timings=timings,
+            device_bytes=engine.device_bytes,
+            bindings=[*engine.inputs, *engine.outputs],
+            precisions=Counter(layer.precision for layer in layers),
+            layers=layers,
+            int8_worth_it=theirs >= _WORTHWHILE_SPEEDUP * ours if ours and theirs else None,
+        )
+    return checks
+
+
+class _Judged:
+    """The gate's findings with the engines in place. So few samples may miss a budget by chance, so an engine
+    is wrong only if it also does clearly worse on them than the simulation."""
+
+    def __init__(
+        self,
+        series: Series,
+        segments: Sequence[Segment],
+        feeds: Sequence[dict[str, Array]],
+        budgets: Mapping[str, Budget],
+        detections: Detections | None,
+        engines: Sequence[LoadedEngine],
+        simulated: Sequence[Runner],
+    ) -> None:
+        profiles = {name: bounds for segment in segments for name, bounds in segment.profile.items()}
+        fitting = [f for f in feeds if all(profiles[n].holds(f[n].shape) for n in profiles.keys() & f.keys())]
+        batches = [Batch(feed, 0, _samples(feed), _samples(feed), None) for feed in fitting]
+        self.samples = sum(batch.samples for batch in batches)
+        self.findings: list[Finding] = []
+        self.errors: list[str] = []
+        if not batches:
+            return
+        examiner = Examiner(series, lambda: batches, budgets, detections)
+        expected = examiner.examine(simulated).findings()
+        try:
+            self.findings = examiner.examine(engines).findings()
+        except Exception as error:  # also from a later segment, which wrong values may trip up
+            self.errors = [f"it fails on the golden samples: {error}"]
+        for found, twin in zip(self.findings, expected, strict=False):
+            if _is_clearly_worse(found, twin):
+                self.errors.append(
+                    f"{found.name}: {found.summary} (simulated: {twin.summary.partition(', and the')[0]})"
+                )
+
+
+def _samples(feed: Feed) -> int:
+    lengths = {len(values) for values in feed.values() if values.ndim}
+    return max(lengths.pop(), 1) if len(lengths) == 1 else 1
+
+
+def _is_clearly_worse(found: Finding, simulated: Finding) -> bool:
+    if found.holds():
+        return False
+    if (found.fault and not simulated.fault) or any(map(_is_clearly_worse, found.parts, simulated.parts)):
+        return True
+    if found.drop is not None:
+        slack = (found.max_drop or 0) / 2 + min(2 * (found.uncertainty or 0), _MOST_SLACK_DROP)
+        return found.drop > (simulated.drop or 0) + slack
+    is_missed = (found.sqnr_db or 0) < (found.min_sqnr_db or 0)
+    return is_missed and (found.sqnr_db or 0) < (simulated.sqnr_db or 0) - _SLACK_DB

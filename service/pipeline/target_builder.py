@@ -1,0 +1,139 @@
+"""Builds a version's engine segments for one target, from the files that suit this TensorRT."""
+
+import contextlib
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+import calibrators
+from calibrators.cache import for_tensorrt
+from calibrators.half import to_float16
+from service.engines.build_options import BuildOptions
+from service.engines.builder import Build, build_plan
+from service.engines.compatibility import PlanOrigin
+from service.engines.library import load_library
+from service.engines.targets import RTX_TARGETS, Machine
+from service.engines.this_machine import gpu_here, this_machine, this_platform
+from service.engines.timing_cache import timing_cache_path
+from service.engines.trtexec import trtexec_command
+from service.errors import OctavoError
+from service.pipeline.manifest import Engine, Manifest, Segment
+from service.pipeline.options import Options
+from service.pipeline.progress import Progress
+
+_STEPS_PER_BUILD = 20
+_MISSING_SCALE = re.compile("missing (scale|dynamic range)", re.IGNORECASE)
+
+
+class TargetBuilder:
+    def __init__(self, folder: Path, manifest: Manifest, target: str, options: Options, progress: Progress) -> None:
+        self.folder, self.manifest, self.target, self.options, self._progress = (
+            folder,
+            manifest,
+            target,
+            options,
+            progress,
+        )
+        self.machine: Machine | None = None
+        """Set if the plans can be run here."""
+        if target in RTX_TARGETS:
+            self.library, capabilities = load_library("tensorrt-rtx"), list(RTX_TARGETS[target])
+            settings = BuildOptions(optimization_level=options.build.optimization_level)
+            with contextlib.suppress(OctavoError):
+                if gpu_here().compute_capability in capabilities:
+                    self.machine = this_machine("tensorrt-rtx")
+        else:
+            self.machine = this_machine()
+            self.library, capabilities, settings = (
+                load_library("tensorrt"),
+                [self.machine.compute_capability],
+                options.build,
+            )
+        self._origin = PlanOrigin(
+            runtime=self.library.runtime,
+            runtime_version=self.library.version,
+            compute_capabilities=capabilities,
+            platform=this_platform(),
+            build=settings,
+        )
+
+    def engines(self) -> list[Engine]:
+        return [self._engine(segment) for segment in self.manifest.engine_segments]
+
+    def engines_in(self, precision: Literal["fp16", "fp32"], scratch: Path) -> list[Engine]:
+        """Engines from the float graphs, to compare with. They are no part of the version."""
+        found = []
+        for segment in self.manifest.engine_segments:
+            model, build = onnx.load(self.folder / str(segment.float_graph)), self._build(segment)
+            if precision == "fp32":
+                build = replace(build, options=build.options.model_copy(update={"dla_core": None}))
+            elif build.is_strongly_typed(self.library):
+                model, _ = to_float16(model, {})
+            else:
+                build = replace(build, fp16=True)
+            self._progress.begin(f"building {segment.name} in {precision.upper()}, to compare with")
+            path = scratch / f"{self.target}-{segment.name}.{precision}.plan"
+            self._write(path, model.SerializeToString(), build)
+            found.append(self._described(segment, str(path), [], "").model_copy(update={"build": build.options}))
+        return found
+
+    def _engine(self, segment: Segment) -> Engine:
+        library, options, file = self.library, self.options, f"engines/{self.target}/{segment.name}.plan"
+        build = replace(self._build(segment), int8=options.precision.startswith("int8"), fp16=options.uses_fp16)
+        graph, cache = segment.graph, None
+        # The DLA of TensorRT 8 and 10 takes no Q/DQ.
+        if (
+            segment.cache
+            and library.has_calibrators
+            and (self.manifest.is_from_a_cache or build.options.dla_core is not None)
+        ):
+            graph, cache = str(segment.float_graph), segment.cache
+            scales = for_tensorrt((self.folder / cache).read_bytes(), library.version)
+            build = replace(build, calibrator=partial(calibrators.EntropyCalibrator, cache=scales))
+        elif not build.is_strongly_typed(library):
+            graph = segment.portable_graph or graph
+        self._progress.begin(f"building {segment.name} for {self.target}")
+        self._write(self.folder / file, (self.folder / graph).read_bytes(), build)
+        typed = build.is_strongly_typed(library)
+        command = trtexec_command(graph, f"{segment.name}.plan", build, strongly_typed=typed, cache=cache)
+        engine = self._described(segment, file, [graph, *filter(None, [cache])], command)
+        if cache and (count := sum(bool(_MISSING_SCALE.search(warning)) for warning in library.warnings)):
+            engine.warnings.append(f"For {self.target}, the cache lacks {count} tensors, so their layers stay float.")
+        return engine
+
+    def _build(self, segment: Segment) -> Build:
+        origin = self._origin
+        origin.build.check_shapes(segment.profile)
+        timings = timing_cache_path(self.target, self.machine) if self.machine else None
+        return Build(
+            segment.profile, self.options.workspace, origin.build, origin.compute_capabilities, timing_cache=timings
+        )
+
+    def _write(self, path: Path, graph: bytes, build: Build) -> None:
+        progress, start = self._progress, self._progress.status.done
+        progress.expect(_STEPS_PER_BUILD)
+
+        def watch(share: float) -> None:
+            progress.advance(max(start + int(share * _STEPS_PER_BUILD) - progress.status.done, 0))
+
+        with gpu_here().current() if self.machine else contextlib.nullcontext():
+            plan = build_plan(self.library, graph, build, watch)
+        watch(1)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(plan)
+
+    def _described(self, segment: Segment, file: str, built_from: list[str], command: str) -> Engine:
+        return Engine(
+            **dict(self._origin),
+            segment=segment.name,
+            target=self.target,
+            file=file,
+            built_from=built_from,
+            profile=segment.profile,
+            loads_on=self._origin.where_it_loads(),
+            build_elsewhere=command,
+        )

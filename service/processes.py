@@ -1,0 +1,105 @@
+"""Starts Python processes that see this one's libraries and none of its secrets."""
+
+import ctypes
+import json
+import logging
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import BinaryIO, ParamSpec, TypeVar
+
+from service.errors import Failure, OctavoError, unexpected
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# With -I, a user's own service.py cannot shadow ours. It also hides `pip install --user`, hence the path.
+_PROGRAM = (
+    "import importlib, json, sys; sys.path[:] = json.loads(sys.argv.pop(1)); "
+    "importlib.import_module(sys.argv.pop(1)).main()"
+)
+_INHERITED = re.compile(
+    r"PATH|HOME|USER|LANG|TZ|TMPDIR|XDG_CACHE_HOME|OCTAVO_CACHE|OCTAVO_MAX_\w+"
+    r"|(LC|LD|CUDA|CUDNN|NVIDIA|TRT|TF|KERAS|ORT|OMP|MKL|OPENBLAS|NUMBA|MALLOC)_\w+"
+)
+_SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|_KEY")
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE = 1, 4
+
+
+class ProcessDied(Exception):
+    pass
+
+
+def python_running(module: str) -> list[str]:
+    """The command that calls a module's `main`, which should start with `attach_to_parent`."""
+    paths = [path for path in sys.path if path not in ("", str(Path.cwd()))]
+    root = str(Path(__file__).parent.parent)
+    paths = paths if root in paths else [root, *paths]
+    return [sys.executable, "-I", "-c", _PROGRAM, json.dumps(paths), module, str(os.getpid())]
+
+
+def child_environment() -> dict[str, str]:
+    kept = {
+        name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name) and not _SECRET.search(name)
+    }
+    return {"TF_CPP_MIN_LOG_LEVEL": "2", **kept}
+
+
+def hide_environment() -> None:
+    """Keeps this user's other processes, such as the stages, from reading our environment and memory in /proc."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+
+
+def attach_to_parent() -> BinaryIO:
+    """Makes this process end with its parent, and log to stderr. Returns the stream that the parent reads."""
+    parent = int(sys.argv.pop(1))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    # A service manager signals every process at once. That must interrupt the job, and not fail it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    to_parent = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # whatever a library prints belongs in the log
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    for package in ("service", "calibrators"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    return to_parent
+
+
+def ending(exit_code: int) -> str:
+    return f"was ended by signal {-exit_code}" if exit_code < 0 else f"exited with status {exit_code}"
+
+
+def in_new_process(
+    function: Callable[Arguments, Result], *arguments: Arguments.args, **keywords: Arguments.kwargs
+) -> Result:
+    """For native code that may crash, or that must not see what this process has loaded."""
+    call = pickle.dumps((function, arguments, keywords))
+    done = subprocess.run(python_running(__name__), input=call, stdout=subprocess.PIPE, env=child_environment())
+    if done.returncode or not done.stdout:
+        raise ProcessDied(f"its process {ending(done.returncode)}")
+    result: Result = pickle.loads(done.stdout)
+    if isinstance(result, Failure):
+        raise OctavoError.of(result)
+    return result
+
+
+def main() -> None:
+    to_parent = attach_to_parent()
+    try:
+        function, arguments, keywords = pickle.load(sys.stdin.buffer)
+        result = function(*arguments, **keywords)
+    except Exception as error:
+        result = unexpected(error)
+        if result.code == "internal_error":
+            logging.exception("%s", result.message)
+    with os.fdopen(to_parent.fileno(), "wb") as buffered:
+        pickle.dump(result, buffered)
+    os._exit(0)  # tearing down TensorRT takes time, and can crash

@@ -1,0 +1,117 @@
+"""A strict CUDA driver, whose device memory is host memory. pycuda/ and cuda/ are its two faces.
+
+CUDA_DOUBLE holds the settings of all the doubles as JSON, so that they reach child processes.
+"""
+
+import ctypes
+import json
+import os
+import threading
+
+import numpy as np
+
+SETTINGS = {"package": "pycuda", "tensorrt": "10.16.1.11", "cc": "8.7", "dla_cores": 2, "fault": None}
+SETTINGS |= json.loads(os.environ["CUDA_DOUBLE"])
+NAME = "Double GPU"
+ALIGNMENT = 256
+_TOTAL_BYTES = 1 << 30
+
+
+class Violation(AssertionError):
+    """A documented contract was broken. A real library would have crashed, or given a wrong answer."""
+
+
+def require(condition, message):
+    if not condition:
+        raise Violation(message)
+
+
+class _Driver:
+    def __init__(self):
+        self.is_started = False
+        self.blocks = {}
+        self.streams = set()
+        self.clock = 0.0
+        self.held_by_engines = 0
+        self._pending = []
+        self._thread = threading.local()
+
+    @property
+    def depth(self):
+        return getattr(self._thread, "depth", 0)
+
+    def push(self):
+        self._thread.depth = self.depth + 1
+
+    def pop(self):
+        self.require_context()
+        self._thread.depth -= 1
+
+    def require_context(self):
+        require(self.is_started and self.depth, "no context is current in this thread")
+
+    def new_stream(self):
+        self.require_context()
+        self.streams.add(handle := 0x1000 + len(self.streams))
+        return handle
+
+    def allocate(self, size):
+        self.require_context()
+        require(type(size) is int and size > 0, "the size must be a positive int")
+        memory = np.full(size + ALIGNMENT, 0xFF, np.uint8)  # reads as NaN until it is written
+        start = -memory.ctypes.data % ALIGNMENT
+        self.blocks[memory.ctypes.data + start] = memory[start : start + size]
+        return memory.ctypes.data + start
+
+    def free(self, address):
+        require(not self._pending, "memory was freed while the GPU may be using it")
+        require(self.blocks.pop(address, None) is not None, "that is not an allocation")
+
+    def memory(self, address, size):
+        require(type(address) is int, "an address must be a Python int")
+        require(address in self.blocks, "that is not a live device address")
+        require(size <= len(self.blocks[address]), "that goes past the end of the allocation")
+        return self.blocks[address][:size]
+
+    def copy_in(self, address, host, size):
+        self._require_idle()
+        ctypes.memmove(self.memory(address, size).ctypes.data, host, size)
+
+    def copy_out(self, host, address, size):
+        self._require_idle()
+        ctypes.memmove(host, self.memory(address, size).ctypes.data, size)
+
+    def enqueue(self, stream, work):
+        """Nothing runs until someone waits for it."""
+        require(type(stream) is int and stream in self.streams, "use the handle of a stream of your own")
+        self._pending.append(work)
+
+    def synchronize(self):
+        self.require_context()
+        while self._pending:
+            self._pending.pop(0)()
+
+    def free_bytes(self):
+        self.require_context()
+        return _TOTAL_BYTES - self.held_by_engines - sum(map(len, self.blocks.values())), _TOTAL_BYTES
+
+    def _require_idle(self):
+        self.require_context()
+        require(not self._pending, "a buffer was touched before the stream was synchronized")
+
+
+class Event:
+    def __init__(self):
+        driver.require_context()
+        self.time = None
+
+    def record_on(self, stream):
+        self.time = None
+        driver.enqueue(stream, lambda: setattr(self, "time", driver.clock))
+
+    def until(self, end):
+        require(None not in (self.time, end.time), "an event is not ready")
+        return end.time - self.time
+
+
+driver = _Driver()

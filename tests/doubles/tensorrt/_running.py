@@ -1,0 +1,172 @@
+"""The runtime. The setting `fault` makes its engines go wrong in the ways that real ones do."""
+
+import json
+import math
+import os
+
+import numpy as np
+from double_driver import ALIGNMENT, SETTINGS, driver, require
+
+from tensorrt import _graphs
+from tensorrt._basics import MAJOR, RELEASE, ILogger, TensorIOMode, initialized, nptype
+
+__all__ = ["EngineInspector", "ICudaEngine", "IExecutionContext", "Runtime"]
+_FAULT = SETTINGS["fault"]
+_MILLISECONDS = {"Int8": 45 if _FAULT == "slow_int8" else 20, "Half": 40, "Float": 80}
+
+
+class Runtime:
+    __slots__ = ("DLA_core", "_logger", "engine_host_code_allowed")
+
+    def __init__(self, logger):
+        self._logger, self.engine_host_code_allowed, self.DLA_core = initialized(logger), False, 0
+
+    def deserialize_cuda_engine(self, serialized_engine):
+        if not serialized_engine.startswith(_graphs.MAGIC):
+            return self._logger.log(ILogger.ERROR, "Serialization assertion magicTagRead == kMAGIC_TAG failed")
+        built, model = _graphs.read_plan(serialized_engine)
+        is_portable = "VERSION_COMPATIBLE" in built["flags"]
+        faults = {
+            "Version tag does not match": tuple(built["release"]) != RELEASE and not is_portable,
+            "Cannot deserialize engine with host code": is_portable and not self.engine_host_code_allowed,
+            "The plan is for an incompatible device": built["cc"] != SETTINGS["cc"]
+            and built["hardware"] != "AMPERE_PLUS",
+        }
+        if fault := next((text for text, applies in faults.items() if applies), None):
+            return self._logger.log(ILogger.ERROR, fault)
+        driver.held_by_engines += len(serialized_engine)
+        return ICudaEngine(self._logger, built, model)
+
+
+class ICudaEngine:
+    def __init__(self, logger, built, model):
+        self._logger, self._built, self._model = logger, built, model
+        self._inputs = {value.name: value for value in model.graph.input}
+        self._edges = {value.name: value for value in model.graph.output} | self._inputs
+        made = {node.output[0]: node.op_type for node in model.graph.node}
+        has_half = "FP16" in built["flags"] or any(tensor.data_type == 10 for tensor in model.graph.initializer)
+        self._layers = {
+            node.name: "Int8"
+            if made.get(node.input[0]) == "DequantizeLinear" and _FAULT != "no_int8"
+            else "Half"
+            if has_half
+            else "Float"
+            for node in model.graph.node
+            if node.op_type in _graphs.LAYERS
+        }
+        self._precision = "Int8" if "Int8" in self._layers.values() else "Half" if has_half else "Float"
+
+    @property
+    def num_io_tensors(self):
+        return len(self._edges)
+
+    def get_tensor_name(self, index):
+        return list(self._edges)[index]
+
+    def get_tensor_mode(self, name):
+        return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
+
+    def get_tensor_dtype(self, name):
+        return _graphs.bound_type(self._edges[name])
+
+    def get_tensor_shape(self, name):
+        return _graphs.declared_shape(self._edges[name])
+
+    def is_shape_inference_io(self, name):
+        return False
+
+    def create_execution_context(self):
+        return IExecutionContext(self)
+
+    def create_engine_inspector(self):
+        return EngineInspector(self)
+
+
+class EngineInspector:
+    __slots__ = ("_engine", "execution_context")
+
+    def __init__(self, engine):
+        self._engine = engine
+
+    def get_engine_information(self, format):
+        key, text = (
+            ("Datatype", "{}")
+            if MAJOR >= 11
+            else ("Format/Datatype", "Thirty-two wide channel vectorized row major {} format")
+        )
+        layers = [{"Name": "Reformatting CopyNode", "LayerType": "Reformat", "Inputs": [{key: "Float"}]}]
+        for name, precision in self._engine._layers.items():
+            layers.append({"Name": name, "LayerType": "CaskConvolution", "Inputs": [{key: text.format(precision)}]})
+        return json.dumps({"Layers": layers if self._engine._built["detailed"] else [own["Name"] for own in layers]})
+
+
+class IExecutionContext:
+    def __init__(self, engine):
+        self._engine, self._session = engine, _graphs.session(engine._model)
+        declared = {name: engine.get_tensor_shape(name) for name in engine._inputs}
+        self._shapes = {name: shape for name, shape in declared.items() if -1 not in shape}
+        self._addresses, self._allocators = {}, {}
+
+    def set_input_shape(self, name, shape):
+        low, _, high = self._engine._built["profile"][name]
+        if len(shape) != len(low) or not all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True)):
+            return self._fail(f"{name} does not satisfy the profile")
+        self._shapes[name] = tuple(shape)
+        return True
+
+    def get_tensor_shape(self, name):
+        require(self._shapes.keys() == self._engine._inputs.keys(), "set every input's shape first")
+        shape = self._run({n: np.zeros(s) for n, s in self._shapes.items()})[name].shape
+        return (-1, *shape[1:]) if _FAULT == "data_dependent_shapes" else shape
+
+    def set_tensor_address(self, name, memory):
+        require(name in self._engine._edges and type(memory) is int and memory % ALIGNMENT == 0, "a bad address")
+        self._addresses[name] = memory
+        return True
+
+    def set_output_allocator(self, name, output_allocator):
+        self._allocators[name] = initialized(output_allocator)
+        return True
+
+    def execute_async_v3(self, stream_handle):
+        if unset := self._engine._edges.keys() - self._addresses.keys() - self._allocators.keys():
+            return self._fail(f"No address is set for {unset}")
+        if _FAULT == "crashes":
+            os.abort()
+        for name, values in self._answers().items() if self._allocators else ():
+            self._addresses[name] = self._allocators[name].reallocate_output(name, None, values.nbytes, ALIGNMENT)
+            self._allocators[name].notify_shape(name, values.shape)
+        driver.enqueue(stream_handle, self._compute)
+        return True
+
+    def _compute(self):
+        driver.clock += _MILLISECONDS[self._engine._precision]
+        for name, values in self._answers().items():
+            driver.memory(self._addresses[name], values.nbytes)[:] = values.reshape(-1).view(np.uint8)
+
+    def _answers(self):
+        feed = {}
+        for name, shape in self._shapes.items():
+            dtype = np.dtype(nptype(self._engine.get_tensor_dtype(name)))
+            feed[name] = (
+                driver.memory(self._addresses[name], math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+            )
+        answers = self._run(feed)
+        is_smallest = any(
+            list(self._shapes[n]) == low != high for n, (low, _, high) in self._engine._built["profile"].items()
+        )
+        if _FAULT == "constant" or (_FAULT == "constant_in_int8" and self._engine._precision == "Int8"):
+            answers = {
+                name: np.ones_like(values) * (np.arange(values.shape[-1]) == 0) for name, values in answers.items()
+            }
+        elif _FAULT == "wrong_at_min" and is_smallest:
+            answers = {name: np.zeros_like(values) for name, values in answers.items()}
+        return {name: values.astype(nptype(self._engine.get_tensor_dtype(name))) for name, values in answers.items()}
+
+    def _run(self, feed):
+        typed = {name: values.astype(_graphs.graph_type(self._engine._inputs[name])) for name, values in feed.items()}
+        return dict(zip((o.name for o in self._session.get_outputs()), self._session.run(None, typed), strict=True))
+
+    def _fail(self, text):
+        self._engine._logger.log(ILogger.ERROR, text)
+        return False

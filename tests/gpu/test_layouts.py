@@ -1,0 +1,114 @@
+import configparser
+import importlib.util
+from pathlib import Path
+
+import numpy as np
+import pytest
+from google.protobuf import text_format
+
+from service.layouts.formats import lay_out
+from tests.support import models
+from tests.support.gpus import build
+from tests.support.jobs import convert, refusal
+
+QUICK = {"compare_fp16": False}
+
+
+@pytest.fixture(scope="module")
+def parse():
+    path = Path(__file__).parents[2] / "build/wheels/tritonclient/tritonclient/grpc/model_config_pb2.py"
+    if not path.exists():
+        pytest.skip("`make test` fetches tritonclient")
+    spec = importlib.util.spec_from_file_location("model_config_pb2", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return lambda text: text_format.Parse(text, module.ModelConfig())
+
+
+def layout(version, kind, target=None, tensorrt=None):
+    def read(path):
+        return (version.folder / path).read_bytes()
+
+    return lay_out(read("manifest.json"), read, kind, target, tensorrt)
+
+
+def nvinfer(found):
+    config = configparser.ConfigParser()
+    config.read_string(found.files["config_infer.txt"].decode())
+    return config["property"]
+
+
+def test_triton_batches_where_the_engine_was_seen_to(gpu, version, tmp_path, parse):
+    gpu()
+    built = build(version, tmp_path, "a10", build=QUICK)
+    files = layout(built, "triton").files
+    config = parse(files["test/config.pbtxt"])
+    assert (config.name, config.platform, config.max_batch_size) == ("test", "tensorrt_plan", 8)
+    assert [(edge.name, list(edge.dims)) for edge in (*config.input, *config.output)] == [
+        ("x", [3, 8, 8]),
+        ("probabilities", [5]),
+    ]
+    assert files["test/1/model.plan"] == "engines/a10/model.plan"
+    assert refusal(layout, built, "triton", "rtx").code == "unsupported_layout"
+
+
+def test_triton_never_gets_an_rtx_plan(version):
+    assert "octavo build" in refusal(layout, version, "triton").hint
+
+
+def test_triton_does_not_batch_an_output_that_is_not_per_sample_and_names_stay_text(gpu, tmp_path, parse):
+    gpu()
+    nodes = "m = MatMul(x, w) y = Relu(m) total = ReduceMax<keepdims=0>(m)"
+    model = models.graph(f"(float[N,8] x) => (float[N,8] y, float total) {{ {nodes} }}", w=(8, 8))
+    model.graph.input[0].name = model.graph.node[0].input[0] = name = 'é "x"\\ }'
+    version = convert(tmp_path, model, {"x": models.noise(64, 8)}, precision="fp32", build=QUICK)
+    config = parse(layout(version, "triton").files["test/config.pbtxt"])
+    assert (config.max_batch_size, config.input[0].name, list(config.input[0].dims)) == (0, name, [-1, 8])
+    assert (list(config.output[1].dims), config.output[1].HasField("reshape")) == ([1], True)
+
+
+def test_a_segmented_model_is_an_ensemble_whose_steps_connect(gpu, tmp_path, parse):
+    gpu()
+    files = layout(
+        convert(tmp_path, models.in_three_segments(), {"x": models.noise(64, 8)}, build=QUICK), "triton"
+    ).files
+    ensemble = parse(files["test/config.pbtxt"])
+    made, platforms = {edge.name for edge in ensemble.input}, []
+    for step in ensemble.ensemble_scheduling.step:
+        config = parse(files[f"{step.model_name}/config.pbtxt"])
+        assert {edge.name for edge in config.input} == set(step.input_map) <= made
+        assert set(step.output_map) <= {edge.name for edge in config.output}
+        assert f"{step.model_name}/1/model.{'plan' if 'plan' in config.platform else 'onnx'}" in files
+        made |= set(step.output_map.values())
+        platforms.append(config.platform)
+    assert platforms == ["tensorrt_plan", "onnxruntime_onnx", "tensorrt_plan"]
+    assert (ensemble.platform, ensemble.output[0].name in made, "test/1/.keep" in files) == ("ensemble", True, True)
+
+
+def test_deepstream_gets_the_float_graph_the_cache_and_the_same_scaling(tmp_path):
+    preprocess = {"mean": [104, 117, 124], "std": 58, "channels": "bgr"}
+    found = layout(
+        convert(tmp_path, models.classifier(), {"x": models.pictures(32)}, preprocess=preprocess, targets="rtx"),
+        "deepstream",
+        tensorrt="8.6.1",
+    )
+    config = nvinfer(found)
+    assert (found.files[config["onnx-file"]], found.files[config["int8-calib-file"]][:9]) == (
+        "model.float.onnx",
+        b"TRT-8601-",
+    )
+    assert [config[key] for key in ("network-mode", "batch-size", "infer-dims", "model-color-format")] == [
+        "1",
+        "8",
+        "3;8;8",
+        "1",
+    ]
+    offsets = np.float64(config["offsets"].split(";"))
+    assert float(config["net-scale-factor"]) * (200 - offsets) == pytest.approx((200 - np.array([104, 117, 124])) / 58)
+
+
+def test_deepstream_does_not_guess_the_scaling_or_take_what_is_no_picture(version, tmp_path):
+    found = layout(version, "deepstream")
+    assert ("net-scale-factor" in nvinfer(found), "Set net-scale-factor" in " ".join(found.warnings)) == (False, True)
+    assert "TensorRT 11" in refusal(layout, version, "deepstream", tensorrt="11.4.0").message
+    rows = convert(tmp_path, models.in_three_segments(), {"x": models.noise(8, 8)}, precision="fp32", targets="rtx")
+    assert refusal(layout, rows, "deepstream").code == "unsupported_layout"

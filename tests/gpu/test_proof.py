@@ -1,0 +1,138 @@
+import json
+
+import numpy as np
+import pytest
+
+from calibrators.findings import Finding
+from service.cli.verify import verify_here
+from service.engines.inspector import read_layers
+from service.pipeline import proof
+from service.pipeline.version_folder import engines_for_here
+from tests.support import gpus, models
+from tests.support.gpus import build, engine_of, only_on_doubles
+from tests.support.jobs import convert, refusal
+from tests.support.server import octavo
+
+QUICK = {"compare_fp16": False}
+
+
+@only_on_doubles
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("constant_in_int8", ["the same for every sample", "FP32 engine of the same graph is right"]),
+        ("constant", ["the same for every sample", "the fault is the builder's"]),
+        ("wrong_at_min", ["at its min shape", "the fault is the builder's"]),
+        ("crashes", ["crashed", "signal 6"]),
+    ],
+)
+def test_a_wrong_engine_fails_and_the_fault_is_traced(gpu, version, tmp_path, fault, words):
+    gpu(fault=fault)
+    failure = refusal(build, version, tmp_path, build=QUICK)
+    assert failure.code == "engine_mismatch"
+    assert [word for word in words if word not in failure.message] == []
+
+
+@only_on_doubles
+def test_in_report_mode_a_wrong_engine_is_published_as_failed(gpu, tmp_path):
+    gpu(fault="constant_in_int8")
+    version = convert(
+        tmp_path, models.classifier(), {"x": models.pictures(32)}, accuracy={"mode": "report"}, build=QUICK
+    )
+    verdict = version.manifest["verdict"]
+    assert (version.report["accuracy"]["passed"], verdict["passed"], verdict["measured_on"]) == (True, False, "engine")
+    assert "is wrong on" in verdict["warnings"][-1]
+
+
+@only_on_doubles
+@pytest.mark.parametrize(
+    ("fault", "words"), [("slow_int8", "45 ms, against 40 ms in FP16"), ("no_int8", "no layer in INT8")]
+)
+def test_an_engine_that_gains_nothing_from_int8_says_so(gpu, version, tmp_path, fault, words):
+    gpu(fault=fault)
+    built = build(version, tmp_path)
+    assert engine_of(built)["check"]["int8_worth_it"] is False
+    assert words in " ".join(built.manifest["verdict"]["warnings"])
+
+
+@pytest.mark.parametrize(
+    ("found", "simulated", "is_wrong"),
+    [
+        ({"drop": 0.008}, {"drop": 0.0}, False),
+        ({"drop": 0.03, "uncertainty": 0.01}, {"drop": 0.02}, False),  # few samples, and the simulation misses too
+        ({"drop": 0.03, "uncertainty": 0.002}, {"drop": 0.004}, True),
+        ({"drop": 0.4, "uncertainty": 0.3}, {"drop": 0.0}, True),  # no uncertainty excuses that
+        ({"sqnr_db": 19}, {"sqnr_db": 20.5}, False),
+        ({"sqnr_db": 19}, {"sqnr_db": 30}, True),
+        ({"sqnr_db": 40, "fault": "is the same for every sample"}, {"sqnr_db": 40}, True),
+    ],
+)
+def test_an_engine_is_wrong_if_it_misses_the_budget_and_is_clearly_worse_than_simulated(found, simulated, is_wrong):
+    budget = {"max_drop": 0.01} if "drop" in found else {"min_sqnr_db": 20}
+    assert proof._is_clearly_worse(*(Finding("y", "tensor", **own, **budget) for own in (found, simulated))) is is_wrong
+
+
+def test_the_inspectors_spellings():
+    def layer(**first):
+        return {"Name": "a + b", "LayerType": "gemm", "Inputs": [first]}
+
+    types = [
+        "Int8",
+        "Four wide channel vectorized row major INT8 format",
+        "UInt8",
+        "Half",
+        "Row major linear FP32",
+        "BFloat16",
+    ]
+    layers = [
+        *(layer(**{"Format/Datatype": text}) for text in types),
+        layer(Datatype="Float"),
+        "bare",
+        {"LayerType": "NoOp"},
+    ]
+    found = [own.precision for own in read_layers(json.dumps({"Layers": layers}))]
+    assert found == ["int8", "int8", "other", "fp16", "fp32", "other", "fp32", "unknown"]
+
+
+def test_every_engine_of_a_segmented_model_is_proved(gpu, tmp_path):
+    gpu()
+    version = convert(tmp_path, models.in_three_segments(), {"x": models.noise(64, 8)}, build=QUICK)
+    assert version.runtimes == ["tensorrt", "onnxruntime", "tensorrt"]
+    assert [(e["check"]["passed"], e["check"]["samples"]) for e in version.manifest["engines"]] == [(True, 16)] * 2
+
+
+def test_verify_passes_here_and_says_what_is_wrong_elsewhere(gpu, version, tmp_path):
+    gpu()
+    built = build(version, tmp_path, "orin", build=QUICK)
+    result = octavo("verify", built.folder, "--json", env=gpus.environment())
+    assert (result.returncode, json.loads(result.stdout)["target"]) == (0, "orin"), result.stderr
+    if gpus.IS_REAL:
+        return
+    gpu(tensorrt="10.3.0", cc="7.2")
+    message = refusal(verify_here, built.folder, "orin", False).message
+    assert "built by TensorRT 10.16.1.11, and this machine has 10.3.0" in message
+    assert "compute capability 8.7, and this Double GPU has 7.2" in message
+    assert "The orin engine does not load here" in refusal(engines_for_here, built.parsed).message
+    gpu(fault="constant")
+    assert refusal(verify_here, built.folder, None, False).code == "engine_mismatch"
+    np.savez(built.folder / "golden.npz")
+    assert "golden.npz" in refusal(verify_here, built.folder, None, False).message
+
+
+@only_on_doubles
+def test_a_compatible_plan_is_verified_on_a_newer_gpu_and_release(gpu, version, tmp_path, capsys):
+    gpu(tensorrt="10.3.0", cc="8.0")
+    portable = {**QUICK, "version_compatible": True, "hardware_compatibility": "ampere_plus"}
+    built = build(version, tmp_path, "any", build=portable)
+    gpu(tensorrt="11.4.0.106", cc="9.0")
+    verify_here(built.folder, None, False)
+    assert "The any engine is whole, loads, and is right" in capsys.readouterr().out
+    gpu(tensorrt="8.6.1", cc="9.0")
+    assert refusal(verify_here, built.folder, "any", False).code == "engine_incompatible"
+
+
+@only_on_doubles
+def test_verify_exits_with_1_where_there_is_no_gpu(version):
+    result = octavo("verify", version.folder, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "The files are whole, but no engine could be run" in result.stderr
