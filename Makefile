@@ -3,13 +3,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test test-gpu lint benchmark constraints
+.PHONY: install demo test test-gpu lint benchmark soak docs constraints
 
 install: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -37,6 +37,13 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The service under kills, fuzzing and load. It needs the programs that .ci/run installs.
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak
+
+docs: $(READY)
+	$(BIN)/python docs/generate.py
 
 # Needs OCTAVO_CORPUS. The other tools get an environment of their own, since they pin older libraries.
 benchmark: $(READY) build/peers/.ready

@@ -9,12 +9,15 @@ from calibrators.graph_view import GraphView
 from calibrators.quantizer import Quantized
 from calibrators.simulation import Simulator
 
+_BINS_SHOWN = 48
+
 
 @dataclass(frozen=True)
 class Clipping:
     range: float
     largest: float
     clipped_share: float
+    histogram: list[int]
 
 
 def layer_sqnr(quantized: Quantized, feed: Feed) -> dict[str, float]:
@@ -41,5 +44,8 @@ def clipping(quantized: Quantized) -> Mapping[str, Clipping]:
     for name in sorted(quantized.placement.activations):
         source = quantized.uncentred.get(name, name)
         histogram, largest = quantized.histograms[source], quantized.ranges[source]
-        found[name] = Clipping(largest, histogram.largest, histogram.share_above(largest))
+        counts = (
+            histogram.linear(_BINS_SHOWN).round().astype(int).tolist() if histogram.finite and histogram.largest else []
+        )
+        found[name] = Clipping(largest, histogram.largest, histogram.share_above(largest), counts)
     return found

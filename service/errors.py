@@ -7,43 +7,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-Code = Literal[
-    "invalid_model",
-    "unsupported_model",
-    "invalid_dataset",
-    "invalid_options",
-    "graph_mismatch",
-    "data_scale_mismatch",
-    "accuracy_budget_missed",
-    "invalid_cache",
-    "build_failed",
-    "gpu_unavailable",
-    "engine_mismatch",
-    "engine_incompatible",
-    "target_conflict",
-    "unsupported_layout",
-    "stage_crashed",
-    "storage_error",
-    "limit_exceeded",
-    "unavailable",
-    "unauthorized",
-    "forbidden",
-    "conflict",
-    "withdrawn",
-    "too_large",
-    "queue_full",
-    "cancelled",
-    "invalid_request",
-    "not_found",
-    "ambiguous_engine",
-    "range_not_satisfiable",
-    "invalid_destination",
-    "invalid_version",
-    "invalid_settings",
-    "server_unreachable",
-    "corrupt_download",
-    "internal_error",
-]
+from service.error_codes import Code
+
 StageName = Literal["graph", "calibrate", "finalize"]
 STAGES: tuple[StageName, ...] = ("graph", "calibrate", "finalize")
 

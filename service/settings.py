@@ -25,7 +25,7 @@ class Settings(BaseSettings):
     admin_token: SecretStr | None = Field(None, description="A first admin token, of 24 characters or more.")
     cache: Path | None = Field(None, description="Where timing caches go. By default, `~/.cache/octavo`.")
     log_format: Annotated[Literal["auto", "text", "json"], AnyCase] = Field(
-        "auto", description="`text` or `json`. `auto` is text at a terminal."
+        "auto", description="`auto` is text at a terminal."
     )
     max_upload: Bytes = Field(32 << 30, description="The largest request.")
     max_unpacked: Bytes = Field(64 << 30, description="The most that one archive may unpack to.")

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support import models
+from tests.support.cluster import Cluster
 from tests.support.server import Server
 
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -25,12 +26,22 @@ def classifier_files(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def server(tmp_path_factory):
+def embedded_server(tmp_path_factory):
     with Server(tmp_path_factory.mktemp("server")) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
+def cluster():
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def server(embedded_server):
+    return embedded_server
+
+
+@pytest.fixture
 def published(server, classifier_files):
-    """The finished job of version 1 of `shared`, which no test may add to."""
-    return server.run_job("shared", *classifier_files, options={"accuracy": {"mode": "report"}})
+    return server.published(classifier_files)

@@ -17,6 +17,7 @@ from service.api import (
 from service.api.context import Context
 from service.api.front_door import FrontDoor
 from service.api.metrics import Metrics
+from service.dashboard import routes as dashboard
 
 
 def create_app(context: Context, is_loopback: bool) -> FastAPI:
@@ -24,6 +25,7 @@ def create_app(context: Context, is_loopback: bool) -> FastAPI:
         title="Octavo",
         version=metadata.version("octavo"),
         summary="A frozen model and sample data in, a measured TensorRT INT8 engine out.",
+        docs_url=None,  # those load from other hosts, so the dashboard has a page of its own
         redoc_url=None,
         responses={"4XX": {"model": problems.Problem, "description": f"An error, as {problems.MEDIA_TYPE}"}},
     )
@@ -40,4 +42,5 @@ def create_app(context: Context, is_loopback: bool) -> FastAPI:
         operation_routes,
     ):
         app.include_router(routes.router)
+    app.include_router(dashboard.router)
     return app

@@ -13,7 +13,8 @@ from service.errors import Failure
 from service.files import FileInfo, describe_bytes
 from service.registry.blobs import Blobs
 
-_MEDIA_TYPES = {"json": "application/json", "tar": "application/x-tar"}
+INERT_PAGE = {"Content-Security-Policy": "sandbox; default-src 'none'; style-src 'unsafe-inline'"}
+_MEDIA_TYPES = {"html": "text/html", "json": "application/json", "tar": "application/x-tar"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ def send(request: Request, file: Download, filename: str, extra: Mapping[str, st
         "Cache-Control": "no-cache",  # `latest` moves
         "Content-Disposition": f'attachment; filename="{plain_name}"',
     }
+    if filename.endswith(".html"):
+        headers |= {**INERT_PAGE, "Content-Disposition": f'inline; filename="{plain_name}"'}
     if file.is_tag_sha256:
         headers["Repr-Digest"] = f"sha-256=:{base64.b64encode(bytes.fromhex(file.tag)).decode()}:"
     if etag in request.headers.get("if-none-match", ""):

@@ -5,12 +5,13 @@ import time
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.concurrency import run_in_threadpool
 
 from service.api.access import READ, SUBMIT, Submitter
 from service.api.bodies import JsonRoute, documented
 from service.api.context import Context, IdempotencyKey, Shared
+from service.api.downloads import INERT_PAGE
 from service.api.forms import receive_form, upload_folder
 from service.api.schemas import Limit, Page, Retry, page_of
 from service.api.submission import JobForm, store_submission
@@ -18,6 +19,7 @@ from service.errors import OctavoError
 from service.jobs import derived, views
 from service.jobs.schemas import Job, State
 from service.pipeline.report import Report
+from service.pipeline.report_page.page import render_report
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"], dependencies=[READ], route_class=JsonRoute)
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
@@ -88,16 +90,23 @@ def get_log(job_id: str, shared: Shared, cursor: Annotated[int, Query(ge=0, lt=2
 @router.get("/{job_id}/report", response_model=Report)
 def get_report(job_id: str, shared: Shared) -> Response:
     """A job that missed its budget has one too."""
-    return Response(_report_json(job_id, shared), media_type="application/json")
+    return Response(_stored_report(job_id, shared)[1], media_type="application/json")
 
 
-def _report_json(job_id: str, shared: Context) -> bytes:
+@router.get("/{job_id}/report.html", response_class=HTMLResponse)
+def get_report_page(job_id: str, shared: Shared) -> Response:
+    name, content = _stored_report(job_id, shared)
+    return HTMLResponse(render_report(Report.model_validate_json(content), name), headers=INERT_PAGE)
+
+
+def _stored_report(job_id: str, shared: Context) -> tuple[str, bytes]:
+    """With the model's name."""
     with shared.storage.database.connect() as connection:
-        digest = views.row(connection, job_id).report_sha256
-    if digest is None:
+        job = views.row(connection, job_id)
+    if job.report_sha256 is None:
         hint = "A job has one when it ends, if it got as far as measuring. See its state and its error."
         raise OctavoError("not_found", f"Job {job_id} has no report.", hint)
-    return shared.storage.blobs.read(digest)
+    return job.name, shared.storage.blobs.read(job.report_sha256)
 
 
 def _require_room(shared: Context, key: str | None) -> None:

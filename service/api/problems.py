@@ -7,30 +7,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from service.errors import Code, Failure, OctavoError, unexpected
+from service.error_codes import CODES, Code
+from service.errors import Failure, OctavoError, unexpected
 from service.registry.database import OUTAGES, outage
 
 MEDIA_TYPE = "application/problem+json"
-_STATUS: dict[Code, int] = {
-    "invalid_request": 422,
-    "invalid_options": 422,
-    "invalid_model": 422,
-    "invalid_dataset": 422,
-    "invalid_cache": 422,
-    "unauthorized": 401,
-    "forbidden": 403,
-    "not_found": 404,
-    "conflict": 409,
-    "target_conflict": 409,
-    "unsupported_layout": 409,
-    "withdrawn": 410,
-    "too_large": 413,
-    "queue_full": 429,
-    "unavailable": 503,
-    "ambiguous_engine": 409,
-    "range_not_satisfiable": 416,
-    "storage_error": 507,
-}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "60"}, 503: {"Retry-After": "5"}}
 
 
@@ -43,7 +24,7 @@ class Problem(Failure):
 
 
 def problem(failure: Failure, status: int | None = None, headers: Mapping[str, str] | None = None) -> Response:
-    status = status or _STATUS.get(failure.code, 500)
+    status = status or CODES[failure.code][0] or 500
     body = Problem(title=HTTPStatus(status).phrase, status=status, detail=failure.message, **failure.model_dump())
     return Response(body.model_dump_json(), status, {**_HEADERS.get(status, {}), **(headers or {})}, MEDIA_TYPE)
 

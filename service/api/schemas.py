@@ -29,6 +29,7 @@ def page_of(items: Sequence[Item], limit: int, cursor: Callable[[Item], object])
 class ModelSummary(BaseModel):
     name: str
     latest: int | None = Field(description="Null if every version that could be is withdrawn.")
+    verdict: Verdict | None = Field(description="That of the latest version.")
 
 
 class VersionSummary(BaseModel):

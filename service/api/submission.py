@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from service.api.forms import EXAMPLE, Part
-from service.errors import Code, OctavoError, listing
+from service.error_codes import Code
+from service.errors import OctavoError, listing
 from service.jobs.derived import stored_upload
 from service.jobs.submissions import NAME_PATTERN, Conversion, ModelName, Tags, Upload
 from service.pipeline.cache_file import read_cache

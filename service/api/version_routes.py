@@ -38,7 +38,7 @@ class EnginesForm(BaseModel):
 def list_models(shared: Shared, cursor: str = "", limit: Limit = 50) -> Page[ModelSummary]:
     with shared.storage.database.connect() as connection:
         names = versions.model_names(connection, cursor, limit + 1)
-        items = [ModelSummary(name=name, latest=versions.latest_number(connection, name)) for name in names]
+        items = [_model_summary(connection, name) for name in names]
     return page_of(items, limit, lambda model: model.name)
 
 
@@ -148,3 +148,9 @@ def _summaries(connection: sa.Connection, name: str, found: Sequence[Version]) -
         )
         for version in found
     ]
+
+
+def _model_summary(connection: sa.Connection, name: str) -> ModelSummary:
+    number = versions.latest_number(connection, name)
+    latest = versions.numbered(connection, name, number) if number else None
+    return ModelSummary(name=name, latest=number, verdict=latest.manifest.verdict if latest else None)

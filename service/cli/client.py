@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 _HINT = "Start one with `octavo serve`, or set OCTAVO_URL to where it runs."
 _PASSING = ("server_unreachable", "unavailable")
 _SECONDS_TO_OUTLAST_A_RESTART = 120
+_SECONDS_TO_START = 3
 _LARGEST_PAGE = 500
 
 
@@ -64,8 +65,19 @@ class Client:
     def start(self, route: Sequence[str], **arguments: Any) -> Job:
         """A request that makes a job. The key keeps a repeated one from making a second."""
         headers = {"Idempotency-Key": secrets.token_hex(16)}
-        self.call("GET", "me")  # a wrong token or address should not cost a whole upload
         return Job.model_validate(self.patiently(lambda: self.call("POST", *route, headers=headers, **arguments)))
+
+    def greet(self) -> None:
+        """A wrong token or address should not cost a whole upload. A server that is just starting gets a moment."""
+        for _ in range(_SECONDS_TO_START * 4):
+            try:
+                self.call("GET", "me")
+                return
+            except OctavoError as error:
+                if not isinstance(error.__cause__, httpx.ConnectError):
+                    raise
+            time.sleep(0.25)
+        self.call("GET", "me")
 
     def job(self, job_id: str, wait: float = 0) -> Job:
         return Job.model_validate(self.patiently(lambda: self.call("GET", "jobs", job_id, params={"wait": wait})))

@@ -24,6 +24,7 @@ _WORTH_ASKING_FIRST = 1 << 20
 def send(
     client: Client, name: str, model: Path, data: Mapping[str, Path | None], options: Options, tags: Mapping[str, str]
 ) -> Job:
+    client.greet()
     with tempfile.TemporaryDirectory(prefix="octavo-") as folder, ExitStack() as stack:
         files: dict[str, tuple[str, IO[bytes] | bytes]] = {}
         for field, named in {"model": gathered(model, Path(folder)), **data}.items():

@@ -39,14 +39,22 @@ PerChannel = Annotated[list[Number], BeforeValidator(listed), Field(min_length=1
 
 
 class Preprocess(Section):
-    preset: Annotated[str, BeforeValidator(_known_preset)] | None = None
-    resize: Size | None = Field(None, description="The shorter side, or [height, width].")
+    preset: Annotated[str, BeforeValidator(_known_preset)] | None = Field(
+        None, description="Its steps fill in those that you leave out."
+    )
+    resize: Size | None = Field(None, description="The shorter side, or [height, width]. By default, the model's.")
     crop: Size | None = Field(None, description="The side, or [height, width], of a crop from the centre.")
     letterbox: bool | None = Field(None, description="Keep the proportions when resizing, and pad the rest.")
     pad: Annotated[Number, Field(ge=0, le=255)] | None = Field(None, description="The padding's pixel value.")
-    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] | None = None
-    channels: Annotated[Literal["rgb", "bgr", "grey", "rgba"], BeforeValidator(_grey)] | None = None
-    mean: PerChannel | None = Field(None, description="Subtracted from pixels in 0..255, in the order of channels.")
+    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], AnyCase] | None = Field(
+        None, description="As Pillow computes it. By default, bilinear."
+    )
+    channels: Annotated[Literal["rgb", "bgr", "grey", "rgba"], BeforeValidator(_grey)] | None = Field(
+        None, description="By default they are read off the model."
+    )
+    mean: PerChannel | None = Field(
+        None, description="Subtracted from pixels in 0..255: one value, or one per channel."
+    )
     std: PerChannel | None = Field(None, description="What the result is divided by.")
     layout: Annotated[Layout, AnyCase] | None = Field(None, description="By default it is read off the model.")
 

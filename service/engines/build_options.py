@@ -16,7 +16,7 @@ class BuildOptions(Section):
     )
     version_compatible: bool = Field(False, description="Lets newer releases of standard TensorRT load the plan.")
     hardware_compatibility: Annotated[Literal["none", "same_compute_capability", "ampere_plus"], AnyCase] = Field(
-        "none", description="`same_compute_capability` or `ampere_plus` lets other GPUs load the plan, at some speed."
+        "none", description="Lets other GPUs load the plan, which may then be slower."
     )
     dla_core: Annotated[Whole, Field(le=15)] | None = Field(
         None, description="Builds for this DLA core of a Jetson. The shapes must be fixed."

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from service.engines.targets import Machine
+from service.settings import read_settings
 
 log = logging.getLogger(__name__)
 
 
 def timing_cache_path(target: str, machine: Machine) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "octavo")  # noqa: PTH111 - never raises
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path(os.environ.get("HOME", "."), ".cache"), "octavo")
     name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{target} {machine.gpu} {machine.runtime_version}")
-    return Path(os.environ.get("OCTAVO_CACHE") or usual, f"{name}.timings")
+    return Path(read_settings().cache or usual, f"{name}.timings")
 
 
 @contextmanager

@@ -1,11 +1,8 @@
 """Reduces an ONNX graph to what inference needs. Tensors that survive keep their names."""
 
 import onnx
-import onnx_ir
-from onnx_ir.passes import common as passes
-from onnxscript import optimizer
 
-from calibrators.graph_view import GraphView, nested_graphs, rename_reads
+from calibrators.graph_view import GraphView, drop_unread_constants, nested_graphs, rename_reads
 from calibrators.qdq_rules import QDQ
 from calibrators.retype import element_types, to_float32, widen_float16
 from calibrators.shape_inference import infer_shapes
@@ -14,9 +11,10 @@ from service.graphs.rounding import spell_out_qdq
 from service.graphs.small_integers import widen_small_integers
 from service.graphs.unroll import unroll_loops
 
-# Folding a larger result, such as a tiled mask, would only bloat the file.
-_LARGEST_NEW_CONSTANT = 1 << 24
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
+_LAYERS = (
+    *("Add", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "Flatten", "Gemm", "GlobalAveragePool"),
+    *("HardSigmoid", "HardSwish", "LeakyRelu", "MatMul", "MaxPool", "Mul", "Relu", "Sigmoid", "Softmax", "Tanh"),
+)
 
 
 def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -57,28 +55,27 @@ def _forget_shapes(model: onnx.ModelProto) -> None:
             value.type.tensor_type.ClearField("shape")
 
 
-def _fold_constants(proto: onnx.ModelProto) -> onnx.ModelProto:
-    _forget_shapes(proto)
-    model = onnx_ir.from_proto(infer_shapes(proto, data_prop=True))
-    passes.InlinePass()(model)
-    for _ in range(8):  # each round can uncover shapes that let the next fold more
-        result = optimizer.fold_constants(
-            model, onnx_shape_inference=True, output_size_limit=_LARGEST_NEW_CONSTANT, should_fold=_should_fold
-        )
-        passes.RemoveUnusedNodesPass()(model)
-        if not result.modified:
-            break
-    onnx_ir.passes.Sequential(
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.IdentityEliminationPass(),
-        passes.RemoveUnusedNodesPass(),
-        passes.RemoveUnusedFunctionsPass(),
-        passes.RemoveUnusedOpsetsPass(),
-        passes.TopologicalSortPass(),
-        passes.NameFixPass(),
-    )(model)
-    return onnx_ir.to_proto(model)
+def _fold_constants(model: onnx.ModelProto) -> onnx.ModelProto:
+    _forget_shapes(model)
+    model = infer_shapes(model, data_prop=True)
+    if _has_nothing_to_fold(model):
+        drop_unread_constants(model.graph)
+        return model
+
+    from service.graphs.fold_constants import fold_constants  # its libraries take most of a second to import
+
+    return fold_constants(model)
 
 
-def _should_fold(node: onnx_ir.Node) -> bool:
-    return node.op_type not in QDQ and not node.op_type.startswith(_RANDOM)
+def _has_nothing_to_fold(model: onnx.ModelProto) -> bool:
+    """True for a tidy graph of nothing but layers, each of which computes on the input and is used."""
+    graph, view = model.graph, GraphView(model.graph)
+    computed, names = {value.name for value in graph.input}, [node.name for node in graph.node]
+    for node in graph.node:
+        is_layer = node.op_type in _LAYERS and not node.domain and len(node.output) == 1
+        is_in_order = all(name in computed or view.is_constant(name) for name in node.input if name)
+        is_used = node.output[0] in view.outputs or view.consumers[node.output[0]]
+        if not (is_layer and is_in_order and is_used and computed.intersection(node.input)):
+            return False
+        computed.update(node.output)
+    return len(model.opset_import) == 1 and not model.functions and all(names) and len(set(names)) == len(names)

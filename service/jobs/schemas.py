@@ -44,6 +44,7 @@ class Job(BaseModel):
     version: int | None = None
     verdict: Verdict | None = None
     engines: list[JobEngine] = []
+    has_report: bool = False
     warnings: list[str]
     error: Failure | None
     created_at: datetime

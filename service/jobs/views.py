@@ -83,6 +83,7 @@ def _job(found: sa.Row[Any], stages: Sequence[sa.Row[Any]]) -> Job:
         uploads={key: asked[key] for key in UPLOADS if asked.get(key)},
         stages=[Stage.model_validate(stage, from_attributes=True) for stage in stages],
         warnings=[warning for stage in stages for warning in stage.warnings],
+        has_report=found.report_sha256 is not None,
         error=found.error,
         created_at=found.created_at,
         finished_at=found.finished_at,

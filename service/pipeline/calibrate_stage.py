@@ -80,7 +80,8 @@ class _Stage:
             findings = self._judge(self._write(list(zip(self._series.engines, largest, strict=True))))
         else:
             findings = self._quantize()
-        golden = self._judge.golden_for(findings)
+        golden, differing = self._judge.samples_behind(findings)
+        self._accuracy.most_different = differing.worst if self._accuracy.data else []
         if any(segment.runtime == "tensorflow" for segment in self._graph.segments):
             golden.add_edges(self._series)
         golden.save(self._folder / GOLDEN)

@@ -14,6 +14,8 @@ from calibrators.search import Candidate, Search
 from service.pipeline.manifest import Segment
 from service.pipeline.report import Attempt, CalibrationReport, FloatLayer, Layer, TensorRange
 
+_MOST_HISTOGRAMS = 12
+
 
 def write_cache(plain: Quantized, segment: Segment, folder: Path, given: Mapping[str, float]) -> None:
     """Of the `given` ranges, it keeps those for the tensors that TensorRT's parser adds."""
@@ -53,3 +55,5 @@ def describe(
         ]
         clipping = diagnosis.clipping(engine).items()
         report.tensors += [TensorRange(name=name, segment=segment.name, **asdict(found)) for name, found in clipping]
+    for tensor in sorted(report.tensors, key=lambda tensor: -tensor.clipped_share)[_MOST_HISTOGRAMS:]:
+        tensor.histogram = []

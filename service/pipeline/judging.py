@@ -13,6 +13,7 @@ from calibrators.qdq_rules import qdq_faults
 from service.datasets.dataset import Dataset
 from service.errors import OctavoError, listing
 from service.graphs.match import cannot_run
+from service.pipeline.differing_samples import DifferingSamples
 from service.pipeline.golden import Golden
 from service.pipeline.options import Options
 from service.pipeline.progress import Progress
@@ -49,13 +50,14 @@ class Judge:
         self._batch_size = min(batch_size, graph.max_batch_size)
         self._examiner = Examiner(series, self._batches, graph.budgets, graph.detections, original)
         self._current: Batch | None = None
-        self._goldens: list[tuple[list[Finding], Golden]] = []
+        self._evidence: list[tuple[list[Finding], Golden, DifferingSamples]] = []
 
     def __call__(self, models: Sequence[onnx.ModelProto]) -> list[Finding]:
-        golden, self._current = Golden(), None
+        golden, differing, self._current = Golden(), DifferingSamples(self._dataset, self._indices), None
 
         def watch(batch: Batch, expected: Feed, actual: Feed) -> None:
             golden.offer(batch.samples, batch.feed, expected, actual)
+            differing.add(batch, expected, actual)
             self._progress.advance(batch.samples)
 
         self._progress.expect(len(self._indices))
@@ -66,11 +68,11 @@ class Judge:
             if self._current is None or not type(error).__module__.startswith(("onnxruntime", "tensorflow")):
                 raise
             raise cannot_run(self._dataset.describe(self._current.first), error) from error
-        self._goldens.append((findings, golden))
+        self._evidence.append((findings, golden, differing))
         return findings
 
-    def golden_for(self, findings: list[Finding]) -> Golden:
-        return next(golden for found, golden in self._goldens if found is findings)
+    def samples_behind(self, findings: list[Finding]) -> tuple[Golden, DifferingSamples]:
+        return next((golden, differing) for found, golden, differing in self._evidence if found is findings)
 
     def _batches(self) -> Iterator[Batch]:
         for batch in self._dataset.batches(self._indices, self._batch_size):

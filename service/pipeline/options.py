@@ -36,46 +36,64 @@ Mode = Literal["repair", "enforce", "report", "off"]
 
 class InputOptions(Section):
     shape: list[FreeLength] | None = Field(None, description="The input's shape, with null for a free length.")
-    min: list[Count] | None = Field(None, description="The smallest shape that the engine accepts.")
-    opt: list[Count] | None = Field(None, description="The shape that the engine is tuned for.")
-    max: list[Count] | None = Field(None, description="The largest shape that the engine accepts.")
+    min: list[Count] | None = Field(None, description="The engine's smallest shape. By default, that in the data.")
+    opt: list[Count] | None = Field(
+        None, description="The shape that it is tuned for. By default, the most common one."
+    )
+    max: list[Count] | None = Field(None, description="Its largest shape. By default, that in the data.")
     value: JsonValue = Field(None, description="Makes the tensor a constant, so that it is no longer an input.")
 
 
 class CalibrationOptions(Section):
-    method: Annotated[Literal["entropy", "mse", "percentile", "minmax", "auto"], AnyCase] = "entropy"
-    calibrator: Annotated[Literal["octavo", "tensorrt"], AnyCase] = "octavo"
-    batch_size: Count = Field(8, description="Samples per calibration batch. It does not change the ranges.")
-    correct: bool = Field(True, description="Fit weights and biases to their rounding, where that measures better.")
-    exclude: Names = Field([], description="Names, scopes or shell-style patterns of layers that stay float.")
+    method: Annotated[Literal["entropy", "mse", "percentile", "minmax", "auto"], AnyCase] = Field(
+        "entropy", description="How [ranges](accuracy.md#ranges) are chosen."
+    )
+    calibrator: Annotated[Literal["octavo", "tensorrt"], AnyCase] = Field(
+        "octavo", description="[TensorRT's own](gpus.md#tensorrts-own-calibrator) needs a GPU."
+    )
+    batch_size: Count = Field(8, description="The most samples in a batch. It does not change Octavo's ranges.")
+    correct: bool = Field(True, description="Whether to try [corrections](accuracy.md#corrections).")
+    exclude: Names = Field([], description="Names, scopes or shell-style patterns of layers that stay float, or FP32.")
 
 
 class OutputBudget(Section):
-    kind: Annotated[Kind, AnyCase] | None = None
-    max_drop: Drop | None = None
-    min_sqnr_db: Number | None = None
+    kind: Annotated[Kind, AnyCase] | None = Field(None, description="By default the graph and the data tell.")
+    max_drop: Drop | None = Field(None, description="This output's own budget.")
+    min_sqnr_db: Number | None = Field(None, description="This output's own budget.")
 
 
 class AccuracyOptions(Section):
-    mode: Annotated[Mode, AnyCase] = "repair"
-    max_drop: Drop = 0.01
-    min_sqnr_db: Number = 20
+    mode: Annotated[Mode, AnyCase] = Field("repair", description="What a [missed budget](accuracy.md) leads to.")
+    max_drop: Drop = Field(0.01, description="The budget for classes, segmentation and detections.")
+    min_sqnr_db: Number = Field(20, description="The budget for other outputs.")
     outputs: dict[str, OutputBudget] = {}
 
 
 class Options(Section):
-    precision: Annotated[Precision, AnyCase] = "int8"
-    float_precision: Annotated[Literal["fp32", "fp16"], AnyCase] = "fp32"
-    inputs: Annotated[dict[str, InputOptions], BeforeValidator(_named_inputs)] = {}
-    outputs: Names = []
-    max_batch_size: Count | None = None
-    workspace: Bytes = 1 << 30
-    minimum_segment_size: Count = 3
-    preprocess: Annotated[Preprocess | None, BeforeValidator(_named_preset)] = None
+    precision: Annotated[Precision, AnyCase] = Field("int8", description="See [precisions](models.md#precisions).")
+    float_precision: Annotated[Literal["fp32", "fp16"], AnyCase] = Field(
+        "fp32", description="For what stays float in an INT8 engine."
+    )
+    inputs: Annotated[dict[str, InputOptions], BeforeValidator(_named_inputs)] = Field(
+        {}, description="Any tensors to feed: a list of names, or an object. By default they are inferred."
+    )
+    outputs: Names = Field([], description="Any tensors. By default they are inferred.")
+    max_batch_size: Count | None = Field(
+        None,
+        description=f"By default {DEFAULT_MAX_BATCH_SIZE}, or the model's fixed batch. Above a fixed batch, it frees "
+        "that axis if the answers stay equal, and is otherwise refused.",
+    )
+    workspace: Bytes = Field(1 << 30, description="The builder's scratch memory: bytes, or a size such as `500MB`.")
+    minimum_segment_size: Count = Field(3, description="The fewest operations in an [engine](models.md#segments).")
+    preprocess: Annotated[Preprocess | None, BeforeValidator(_named_preset)] = Field(
+        None, description="For picture files: a [preset's name](models.md#preprocessing), or an object."
+    )
     calibration: CalibrationOptions = CalibrationOptions()
     accuracy: AccuracyOptions = AccuracyOptions()
     build: BuildOptions = BuildOptions()
-    targets: Targets | None = None
+    targets: Targets | None = Field(
+        None, description="What to [build for](gpus.md#targets). By default `local` where that works, else `rtx`."
+    )
 
     @property
     def wanted_targets(self) -> list[str]:

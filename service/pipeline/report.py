@@ -9,6 +9,7 @@ from service.pipeline.manifest import Engine
 from service.pipeline.options import Mode, Precision
 
 REPORT = "report.json"
+REPORT_PAGE = "report.html"
 
 
 class OutputMatch(BaseModel):
@@ -45,6 +46,11 @@ class TensorRange(BaseModel):
     range: float
     largest: float
     clipped_share: float
+    histogram: list[int] = Field(
+        [],
+        exclude_if=lambda counts: not counts,
+        description="Equal bins from 0 to `largest`. Only the most clipped have one.",
+    )
 
 
 class Stability(BaseModel):
@@ -83,6 +89,14 @@ class Measurement(BaseModel):
     outputs: list[Finding]
 
 
+class DifferingSample(BaseModel):
+    sample: str
+    output: str = Field(description="The one in which it differs most.")
+    sqnr_db: float
+    float_choice: int | None = Field(None, description="Where the output is a row of scores, the highest one's index.")
+    choice: int | None = None
+
+
 class AccuracyReport(BaseModel):
     """All of it is simulated on CPU."""
 
@@ -91,6 +105,7 @@ class AccuracyReport(BaseModel):
     data: Literal["validation", "held_out", "calibration"] | None = Field(None, description="What was measured on.")
     samples: int = 0
     outputs: list[Finding] = []
+    most_different: list[DifferingSample] = []
     cache_route: Measurement | None = Field(None, description="An engine from the float graph and the cache.")
     before_repair: list[Measurement] = Field([], description="The attempts that were judged before this one.")
 

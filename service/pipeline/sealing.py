@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from calibrators.findings import Finding
 from service.files import FileInfo, describe_bytes
 from service.pipeline.manifest import Engine, GateSettings, Manifest, Origin, Verdict
-from service.pipeline.report import REPORT, Report
+from service.pipeline.report import REPORT, REPORT_PAGE, Report
+from service.pipeline.report_page.page import render_report
 from service.pipeline.workspace import GraphResult, Request
 
 
@@ -53,7 +54,8 @@ def with_engines(manifest: Manifest, report: Report, added: Sequence[Engine], fi
     replaced, detailed = {engine.target for engine in added}, {engine.file: engine for engine in report.engines}
     kept = [detailed.get(engine.file, engine) for engine in manifest.engines if engine.target not in replaced]
     report = report.model_copy(update={"engines": (engines := [*kept, *added])})
-    rewritten = {REPORT: (report.model_dump_json(indent=2) + "\n").encode()}
+    texts = {REPORT: report.model_dump_json(indent=2) + "\n", REPORT_PAGE: render_report(report, manifest.name)}
+    rewritten = {name: text.encode() for name, text in texts.items()}
     described = {name: file for name, file in {**manifest.files, **files}.items() if not name.startswith("engines/")}
     described |= {engine.file: files.get(engine.file) or manifest.files[engine.file] for engine in engines}
     described |= {name: describe_bytes(content) for name, content in rewritten.items()}

@@ -1,15 +1,20 @@
+import hashlib
 import json
 import socket
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import pytest
+import typer
 
 from calibrators.simulation import Simulator
+from service.cli.destination import spool_for
+from service.cli.main import app
 from service.pipeline.options import parse_options
 from tests.support import models
 from tests.support.files import encoded, folder_of
-from tests.support.server import octavo
+from tests.support.server import FP32, octavo
 
 
 def tree(folder):
@@ -117,3 +122,49 @@ def test_inspect(tmp_path):
     onnx.save(models.graph(text.replace("Relu", "my.Own").replace("Tanh", "my.Other"), w=(4, 4)), tmp_path / "m.onnx")
     blocked = octavo("inspect", tmp_path / "m.onnx")
     assert (blocked.returncode, blocked.stdout.count("fix:"), blocked.stderr) == (1, 2, "")
+
+
+def test_pull_goes_on_from_what_an_earlier_one_left(tmp_path, server, published):
+    plan = server.http.get("/v1/models/shared/versions/1/engine").content
+    with suppress(KeyboardInterrupt), spool_for(tmp_path / "out") as spool:
+        (spool / hashlib.sha256(plan).hexdigest()).write_bytes(plan[:1000])
+        raise KeyboardInterrupt
+    assert server.octavo("pull", "shared", "--out", tmp_path / "out").returncode == 0
+    assert ((tmp_path / "out/engines/rtx/model.plan").read_bytes(), [p.name for p in tmp_path.iterdir()]) == (
+        plan,
+        ["out"],
+    )
+    assert "engines/rtx/model.plan 206" in server.log
+
+
+def test_the_commands_that_list_and_steer(server, classifier_files):
+    def run(*arguments):
+        result = server.octavo(*arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    job_id = run("submit", "steered", *classifier_files, "--tag", "commit=a=b").strip()
+    assert run("cancel", job_id, "--json")["state"] == "cancelled"
+    retried = run("retry", job_id, "--options", json.dumps(FP32), "--json")["id"]
+    assert "== finalize ==" in run("logs", retried, "--follow")
+    assert [line.split()[2] for line in run("jobs", "--name", "steered").splitlines()] == [
+        "STATE",
+        "succeeded",
+        "cancelled",
+    ]
+    assert run("alias", "steered", "production", "latest", "--json")["version"] == 1
+    assert "latest,production" in run("versions", "steered", "--tag", "commit=a=b")
+    assert run("tag", "steered@production", "a=1", "--remove", "commit", "--json")["tags"] == {"a": "1"}
+    assert "still name it: production" in run("withdraw", "steered@1", "--reason", "bad")
+    refused = server.octavo("pull", "steered@production", "--out", server.data / "none", "--json")
+    assert (refused.returncode, json.loads(refused.stdout)["error"]["code"]) == (1, "withdrawn")
+
+
+def test_every_command_has_examples_and_all_with_a_result_have_json():
+    commands = typer.main.get_command(app).commands
+    commands |= {f"token {name}": command for name, command in commands.pop("token").commands.items()}
+    assert [name for name, command in commands.items() if f"octavo {name}" not in (command.epilog or "")] == []
+    assert {name for name, command in commands.items() if not any("--json" in p.opts for p in command.params)} == {
+        "serve",
+        "worker",
+    }

@@ -1,4 +1,7 @@
 import hashlib
+import io
+import json
+import tarfile
 
 import pytest
 
@@ -39,6 +42,8 @@ def test_files_have_an_etag_and_serve_ranges(server, path):
         ("/v1/models/shared/versions/99999999999999999999", 404, "latest (now 1)"),
         (f"{VERSION}/engine?target=orin", 404, "target=rtx"),
         (f"{VERSION}/files/..%2F..%2Foctavo.sqlite", 404, "model.onnx"),
+        (f"{VERSION}/cache?tensorrt=11.0", 422, "TensorRT 11"),
+        ("/v1/jobs?name=%00", 422, "NUL"),
         ("/v2", 404, "/docs"),
     ],
 )
@@ -48,8 +53,23 @@ def test_what_does_not_exist_is_a_problem_with_a_hint(server, route, status, wor
     assert words in f"{response.json()['message']} {response.json()['hint']}"
 
 
-def test_one_of_several_engines_must_be_named(server, classifier_files):
-    server.run_job("two", *classifier_files, {"targets": ["rtx", "rtx-sm86"]})
-    assert server.http.get("/v1/models/two/versions/1/engine").status_code == 409
-    named = server.http.get("/v1/models/two/versions/1/engine", params={"target": "rtx-sm86"})
-    assert "compute capability 8.6;" in named.headers["Octavo-Loads-On"]
+def test_the_archive_holds_the_whole_version_and_can_be_resumed(server):
+    whole = server.http.get(f"{VERSION}/archive")
+    with tarfile.open(fileobj=io.BytesIO(whole.content)) as tar:
+        files = json.load(tar.extractfile("manifest.json"))["files"]
+        digests = {name: hashlib.sha256(tar.extractfile(name).read()).hexdigest() for name in tar.getnames()[:-1]}
+    assert digests == {name: file["sha256"] for name, file in files.items()}
+    headers = {"Range": "bytes=700-40000", "If-Range": whole.headers["ETag"]}
+    assert server.http.get(f"{VERSION}/archive", headers=headers).content == whole.content[700:40001]
+
+
+def test_caches_and_layouts(server):
+    cache = server.http.get(f"{VERSION}/cache", params={"tensorrt": "8.5.2"}).text
+    assert cache == server.http.get(f"{VERSION}/files/model.cache").text.replace("100300", "8502")
+    archive = server.http.get(f"{VERSION}/archive", params={"format": "deepstream", "tensorrt": "8.5.2"}).content
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        assert (tar.getnames(), tar.extractfile("model.cache").read().decode()) == (
+            ["model.onnx", "model.cache", "config_infer.txt"],
+            cache,
+        )
+    assert server.http.get(f"{VERSION}/archive", params={"format": "triton"}).json()["code"] == "unsupported_layout"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.server import wait_for
+from tests.support.server import FP32, wait_for
 
 
 def test_a_job_runs_through_three_stages_to_a_version(published):
@@ -17,7 +17,7 @@ def test_a_job_runs_through_three_stages_to_a_version(published):
 
 def test_versions_follow_the_order_of_uploads_and_latest_passes_over_a_miss(server, classifier_files):
     missing = {"accuracy": {"mode": "report", "outputs": {"probabilities": {"kind": "tensor", "min_sqnr_db": 150}}}}
-    first, second, third = (server.submit("twice", *classifier_files, options) for options in ({}, {}, missing))
+    first, second, third = (server.submit("twice", *classifier_files, options) for options in (FP32, FP32, missing))
     assert (first.status_code, first.headers["Location"]) == (202, f"/v1/jobs/{first.json()['id']}")
     assert "earlier job" in third.json()["waiting"]
     assert [server.job(job.json()["id"], 280)["version"] for job in (first, second, third)] == [1, 2, 3]
@@ -29,14 +29,17 @@ def test_versions_follow_the_order_of_uploads_and_latest_passes_over_a_miss(serv
     jobs = server.http.get("/v1/jobs", params={"name": "twice", "limit": 1}).json()
     older = server.http.get("/v1/jobs", params={"name": "twice", "cursor": jobs["next"]}).json()
     assert [job["version"] for job in jobs["items"] + older["items"]] == [3, 2, 1]
-    assert {"name": "twice", "latest": 2} in server.http.get("/v1/models").json()["items"]
+    assert ("twice", 2) in [(model["name"], model["latest"]) for model in server.http.get("/v1/models").json()["items"]]
 
 
 def test_done_moves_while_a_stage_runs(server, tmp_path):
     files = models.save(tmp_path, models.classifier(batch=1), {"x": models.pictures(6000)})
     job_id = server.submit("long", *files).json()["id"]
     wait_for(lambda: any(0 < stage["done"] < stage["total"] for stage in server.job(job_id)["stages"]))
-    assert server.job(job_id, 280)["state"] == "succeeded"
+    first = server.http.get(f"/v1/jobs/{job_id}/log")
+    server.http.post(f"/v1/jobs/{job_id}/cancel")
+    rest = server.http.get(f"/v1/jobs/{job_id}/log", params={"cursor": first.headers["Octavo-Next"]})
+    assert first.text + rest.text == server.http.get(f"/v1/jobs/{job_id}/log").text != first.text
 
 
 def test_a_bad_dataset_fails_in_its_stage_and_leaves_no_version(server, classifier_files, tmp_path):
@@ -70,6 +73,8 @@ FILES = {"model": ("m.pb", b"model"), "dataset": ("d.npz", b"data")}
         ({"data": {"name": "a", "options": '{"workspce": 1}'}, "files": FILES}, "invalid_options", "workspace"),
         ({"data": {"name": "a", "model": "m.pb"}, "files": {"dataset": FILES["dataset"]}}, "invalid_request", "@"),
         ({"data": {"name": "a"}, "files": FILES | {"model": ("m.pb", b"")}}, "invalid_model", "empty"),
+        ({"data": {"name": "a"}, "files": FILES | {"cache": ("c", b"x: 1")}}, "invalid_cache", "header"),
+        ({"data": {"name": "a", "tags": '{"a": 1}'}, "files": FILES}, "invalid_request", "tags"),
         (
             {
                 "content": b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\nhalf a fi',

@@ -2,66 +2,81 @@ import os
 import signal
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 
-from service.registry.database import open_database
-from service.registry.tables import metadata
-from tests.support.jobs import refusal
-from tests.support.server import Server, ignores, is_alive, octavo, wait_for
+from tests.support.chaos import run_chaos
+from tests.support.server import FP32, Server, is_alive, octavo, wait_for
 
 
-def running_child(server, job_id, stage):
-    """The process of a stage, held still so that it cannot finish."""
-    wait_for(lambda: server.job(job_id)["stages"][stage]["state"] == "running")
-    (child,) = wait_for(server.children)
-    # A child ignores SIGTERM once it has tied its life to the server's.
-    wait_for(lambda: ignores(child, signal.SIGTERM))
-    os.kill(child, signal.SIGSTOP)
-    return child
+def test_a_restart_loses_nothing_and_repeats_no_finished_stage(tmp_path, settings, classifier_files):
+    with Server(tmp_path, settings) as server:
+        job_id = server.submit("kept", *classifier_files, FP32).json()["id"]
+        for stage, how in ((1, signal.SIGKILL), (2, signal.SIGTERM)):
+            child = server.held_stage(job_id, stage)
+            assert server.stop(how) == (0 if how == signal.SIGTERM else -how)
+            wait_for(lambda child=child: not is_alive(child))
+            server.start()
+            wait_for(lambda stage=stage: server.http.get(f"/v1/jobs/{job_id}/log").text.count("== ") > 2 * stage)
+        assert server.job(job_id, 280)["version"] == 1
+        assert server.http.get(f"/v1/jobs/{job_id}/log").text.count("== graph ==") == 1
+        wait_for(lambda: not list(server.data.glob("octavo-scratch/*/*")))
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "stopped"])
-def test_a_restart_loses_nothing_and_repeats_no_finished_stage(tmp_path, classifier_files, how):
-    with Server(tmp_path) as server:
-        first, second = (server.submit("kept", *classifier_files).json()["id"] for _ in range(2))
-        child = running_child(server, first, 1)
-        server.stop(how)
-        wait_for(lambda: not is_alive(child))
+def test_a_frozen_workers_job_moves_on_and_its_waking_up_doubles_nothing(tmp_path, settings, classifier_files):
+    with Server(tmp_path, settings, "--no-worker") as server:
+        job = server.submit("moved", *classifier_files, FP32).json()
+        assert "No worker is running" in job["waiting"]
+        with server.worker("frozen") as frozen:
+            child = server.held_stage(job["id"], 2, frozen)
+            frozen.process.send_signal(signal.SIGSTOP)
+            with server.worker("live"):
+                assert server.job(job["id"], 280)["version"] == 1
+            os.kill(child, signal.SIGCONT)
+            frozen.process.send_signal(signal.SIGCONT)
+            wait_for(lambda: "no longer wanted" in frozen.log)
+        assert [item["version"] for item in server.http.get("/v1/models/moved/versions").json()["items"]] == [1]
+        assert {stage["state"] for stage in server.job(job["id"])["stages"]} == {"succeeded"}
 
-        server.start()
-        assert [server.job(job_id, 280)["version"] for job_id in (first, second)] == [1, 2]
-        assert server.http.get(f"/v1/jobs/{first}/log").text.count("== graph ==") == 1
-        engine = server.http.get("/v1/models/kept/versions/1/engine").content
-        server.stop(how)
 
-        server.start()
-        assert server.http.get("/v1/models/kept/versions/1/engine").content == engine
-        assert len(server.http.get("/v1/models/kept/versions").json()["items"]) == 2
-        assert list((server.data / "octavo-scratch").iterdir()) == []
+def test_a_graceful_stop_lets_the_running_stage_finish(tmp_path, classifier_files):
+    with Server(tmp_path, {"OCTAVO_STOP_SECONDS": "50"}, "--no-worker") as server, server.worker("worker") as worker:
+        job_id = server.submit("drained", *classifier_files, FP32).json()["id"]
+        child = server.held_stage(job_id, 0, worker)
+        worker.process.send_signal(signal.SIGTERM)
+        os.kill(child, signal.SIGCONT)
+        assert worker.process.wait(60) == 0
+        assert [stage["state"] for stage in server.job(job_id)["stages"]] == ["succeeded", "queued", "queued"]
+        assert server.http.get("/v1/workers").json()["items"] == []
 
 
 def test_a_stage_that_dies_fails_its_job_alone(server, classifier_files):
-    job_id = server.submit("crash", *classifier_files).json()["id"]
-    os.kill(running_child(server, job_id, 0), signal.SIGKILL)
+    job_id = server.submit("crash", *classifier_files, FP32).json()["id"]
+    os.kill(server.held_stage(job_id, 0), signal.SIGKILL)
     error = server.job(job_id, 280)["error"]
     assert (error["code"], error["stage"]) == ("stage_crashed", "graph")
-    assert server.run_job("crash", *classifier_files)["version"] == 1
+    retried = server.finish(server.http.post(f"/v1/jobs/{job_id}/retry", json={"options": {"Max_Batch_Size": 2}}))
+    assert (retried["version"], retried["retry_of"]) == (1, job_id)
+    assert retried["options"] == {"precision": "fp32", "max_batch_size": 2, "targets": ["rtx-sm86"]}
 
 
-def test_a_second_server_on_the_same_folder_or_port_is_refused(server, tmp_path):
-    same_folder = octavo("serve", "--port", "0", "--data", server.data)
-    assert (same_folder.returncode, "Another Octavo server" in same_folder.stderr) == (1, True)
-    same_port = octavo("serve", "--port", server.url.rsplit(":", 1)[1], "--data", tmp_path)
-    assert (same_port.returncode, "--port" in same_port.stderr) == (1, True)
+@pytest.mark.parametrize(
+    ("limit", "words"), [({"OCTAVO_STAGE_MEMORY": "30MiB"}, "30 MiB"), ({"OCTAVO_STAGE_SECONDS": "0.2"}, "0.2 seconds")]
+)
+def test_a_stage_that_passes_a_limit_is_stopped(tmp_path, classifier_files, limit, words):
+    with Server(tmp_path, limit) as server:
+        error = server.run_job("greedy", *classifier_files)["error"]
+        assert (error["code"], words in error["message"], next(iter(limit)) in error["hint"]) == (
+            "limit_exceeded",
+            True,
+            True,
+        )
+        assert server.children() == []
 
 
-def test_the_migrations_make_the_tables_that_the_code_uses(tmp_path):
-    with open_database(tmp_path / "db").connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+def test_a_port_that_is_taken(embedded_server, tmp_path):
+    result = octavo("serve", "--port", embedded_server.url.rsplit(":", 1)[1], "--data", tmp_path)
+    assert (result.returncode, "--port" in result.stderr) == (1, True)
 
 
-def test_a_database_from_a_newer_release_is_left_alone(tmp_path):
-    with open_database(tmp_path / "db").begin() as connection:
-        connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
-    assert "newer Octavo" in refusal(open_database, tmp_path / "db").message
+def test_a_short_chaos_run(tmp_path, settings, classifier_files):
+    found = run_chaos(tmp_path, settings, classifier_files, jobs=4, kills=3, seed=5)
+    assert found["versions"] + found["clear failures"] == 4

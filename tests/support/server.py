@@ -1,4 +1,4 @@
-"""A real `octavo serve` on a free loopback port, and the real `octavo` command."""
+"""A real `octavo serve` on a free loopback port, real workers, and the real `octavo` command."""
 
 import json
 import os
@@ -7,11 +7,15 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 
 OCTAVO = Path(sys.executable).with_name("octavo")
+QUICK_TO_NOTICE = {"OCTAVO_WORKER_TIMEOUT": "4", "OCTAVO_STOP_SECONDS": "1"}
+FP32 = {"precision": "fp32", "targets": "rtx-sm86"}  # the quickest job
 
 
 def octavo(*arguments, url=None, cwd=None, env=None):
@@ -24,65 +28,107 @@ def wait_for(find, seconds=120):
     deadline = time.monotonic() + seconds
     while not (found := find()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return found
 
 
-class Server:
-    def __init__(self, folder):
-        self.data, self._log = folder / "data", folder / "server.log"
+class Service:
+    """A process that runs until it is stopped. It has started once its log matches `ready`."""
+
+    def __init__(self, command, env, log, ready):
+        self.command, self.env, self._log, self._ready = list(map(str, command)), env, log, ready
 
     def __enter__(self):
         self.start()
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self.stop(signal.SIGKILL)
+
+    @property
+    def log(self):
+        return self._log.read_text()
 
     def start(self):
+        self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("w") as log:
-            self.process = subprocess.Popen([OCTAVO, "serve", "--port", "0", "--data", self.data], stderr=log)
-        self.url = wait_for(self._address)[0]
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+            self.process = subprocess.Popen(self.command, stderr=log, env=os.environ | self.env)
+        return wait_for(self._has_started)
 
-    def _address(self):
-        assert self.process.poll() is None, self._log.read_text()
-        return re.search(r"http://127\.0\.0\.1:\d+", self._log.read_text())
+    def _has_started(self):
+        assert self.process.poll() is None, self.log
+        return re.search(self._ready, self.log)
 
     def stop(self, how=signal.SIGTERM):
-        self.http.close()
         self.process.send_signal(how)
         return self.process.wait(60)
 
     def children(self):
-        threads = Path(f"/proc/{self.process.pid}/task").iterdir()
-        statuses = (path for path in Path("/proc").glob("[0-9]*/status"))
-        parents = {f"PPid:\t{thread.name}\n" for thread in threads}
-        return [int(path.parent.name) for path in statuses if any(p in process_status(path) for p in parents)]
+        return [child.pid for child in psutil.Process(self.process.pid).children() if is_alive(child.pid)]
 
-    def submit(self, name, model, dataset, options=None):
+
+class Server(Service):
+    """`settings` are the variables that its workers and commands share with it."""
+
+    def __init__(self, folder, settings=None, *arguments):
+        self.data, self._folder = folder / "data", folder
+        self.settings = {"OCTAVO_DATA": str(self.data), **QUICK_TO_NOTICE, **(settings or {})}
+        command = [OCTAVO, "serve", "--port", "0", *arguments]
+        super().__init__(command, self.settings, folder / "server.log", r"Octavo is at http://[\d.]+:(\d+)")
+        self._published, self.stage_owner = None, self
+
+    def start(self):
+        port = self.command[3] = super().start()[1]  # it keeps its port over a restart
+        self.url = f"http://127.0.0.1:{port}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=300, trust_env=False, limits=httpx.Limits(keepalive_expiry=2)
+        )
+
+    def worker(self, name, *arguments, env=None, program=OCTAVO):
+        """With PostgreSQL it has a data folder of its own, as on another machine."""
+        own = {"OCTAVO_DATA": str(self._folder / name)} if "OCTAVO_DATABASE_URL" in self.settings else {}
+        return Service(
+            [program, "worker", *arguments], self.settings | own | (env or {}), self._folder / f"{name}.log", "is ready"
+        )
+
+    def octavo(self, *arguments, env=None):
+        return octavo(*arguments, url=self.url, env=self.settings | (env or {}))
+
+    def submit(self, name, model, dataset, options=None, *, headers=None, **fields):
         files = {"model": (model.name, model.read_bytes()), "dataset": (dataset.name, dataset.read_bytes())}
-        return self.http.post("/v1/jobs", data={"name": name, "options": json.dumps(options or {})}, files=files)
+        data = {"name": name, "options": json.dumps(options or {}), **fields}
+        return self.http.post("/v1/jobs", data=data, files=files, headers=headers)
 
     def job(self, job_id, wait=0):
         return self.http.get(f"/v1/jobs/{job_id}", params={"wait": wait}).json()
 
+    def finish(self, response):
+        assert response.status_code == 202, response.text
+        return self.job(response.json()["id"], wait=280)
+
     def run_job(self, *arguments, **keywords):
-        return self.job(self.submit(*arguments, **keywords).json()["id"], wait=280)
+        return self.finish(self.submit(*arguments, **keywords))
 
+    def published(self, files):
+        """The finished job of version 1 of `shared`, which no test may add to."""
+        self._published = self._published or self.run_job("shared", *files, {"accuracy": {"mode": "report"}})
+        return self._published
 
-def process_status(path):
-    try:
-        return path.read_text()
-    except OSError:
-        return ""
+    def held_stage(self, job_id, stage, owner=None):
+        """The process of a stage, held still so that it cannot finish."""
+        wait_for(lambda: self.job(job_id)["stages"][stage]["state"] == "running")
+        (child,) = wait_for((owner or self.stage_owner).children)
+        wait_for(lambda: _ignores(child, signal.SIGTERM))  # it has then tied its life to its worker's
+        os.kill(child, signal.SIGSTOP)
+        return child
 
 
 def is_alive(pid):
-    status = process_status(Path(f"/proc/{pid}/status"))
-    return bool(status) and "State:\tZ" not in status
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
-def ignores(pid, number):
-    mask = re.search(r"SigIgn:\t(\w+)", process_status(Path(f"/proc/{pid}/status")))
-    return bool(mask and int(mask[1], 16) >> (number - 1) & 1)
+def _ignores(pid, number):
+    mask = re.search(r"SigIgn:\t(\w+)", Path(f"/proc/{pid}/status").read_text())
+    return int(mask[1], 16) >> (number - 1) & 1

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tests.support.models import noise
+from tests.support.models import noise, save
 
 
 @contextmanager
@@ -42,3 +42,11 @@ def answers(graph_def, feed, outputs):
     with tf.Graph().as_default(), tf.Session(config=tf.ConfigProto(allow_soft_placement=True)) as session:
         tf.import_graph_def(graph_def, name="")
         return session.run({name: name for name in outputs}, feed)
+
+
+def with_a_tensorflow_start(folder):
+    """The paths of a model whose first operation ONNX lacks, and of data for it."""
+    with building() as graph:
+        x = tf.math.lgamma(tf.abs(tf.placeholder(tf.float32, [None, 6, 6, 3], "x")) + 2)
+        tf.nn.relu(conv(tf.nn.relu(conv(x, 4, "a")), 4, "b"), "y")
+    return save(folder, graph, {"x": noise(48, 6, 6, 3)})

@@ -1,0 +1,27 @@
+"""Serves the pages. They hold no data, so they need no token."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Response
+
+router = APIRouter(include_in_schema=False)
+_FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
+_MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # Inline styles are for the report, which is shown in a frame and inherits this.
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'",
+    "Cache-Control": "no-cache",
+}
+
+
+@router.get("/")
+@router.get("/docs")
+def get_page() -> Response:
+    return get_static("index.html")
+
+
+@router.get("/static/{name}")
+def get_static(name: str) -> Response:
+    if (path := _FILES.get(name)) is None:
+        raise HTTPException(404)
+    return Response(path.read_bytes(), headers=_HEADERS, media_type=_MEDIA_TYPES.get(path.suffix))
