@@ -108,10 +108,8 @@ def polling(folder, settings, files):
         ids = [f"copy{at}" for at in range(STORED_JOBS)]
         for at in range(0, STORED_JOBS, 100):
             server.copy_first_job(ids[at : at + 100], server.manifest.model_copy(update={"name": f"model{at}"}))
-        heavy = models.graph(
-            "(float[1,64,64,64] x) => (float[1,64,64,64] y) { a = Conv<pads=[7,7,7,7]>(x, w) b = Relu(a) y = Conv<pads=[7,7,7,7]>(b, w) }",
-            w=(64, 64, 15, 15),
-        )
+        nodes = "a = Conv<pads=[7,7,7,7]>(x, w) b = Relu(a) y = Conv<pads=[7,7,7,7]>(b, w)"
+        heavy = models.graph(f"(float[1,64,64,64] x) => (float[1,64,64,64] y) {{ {nodes} }}", w=(64, 64, 15, 15))
         job_id = server.submit("running", *models.save(folder, heavy, {"x": models.noise(400, 64, 64, 64)})).json()[
             "id"
         ]

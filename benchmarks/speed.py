@@ -17,7 +17,7 @@ from calibrators.histogram import load_kernel
 from service.datasets.dataset import Wanted
 from service.datasets.formats import open_dataset
 from service.graphs.onnx_edges import spec_of
-from service.pipeline.collection import collect
+from service.pipeline.calibrate.collection import collect
 from service.pipeline.manifest import Segment
 from service.pipeline.options import CalibrationOptions
 from service.pipeline.progress import Progress

@@ -30,15 +30,12 @@ def is_guarded(path: str) -> bool:
     return path.startswith(("/v1", "/metrics"))
 
 
-def identify(database: sa.Engine, headers: Headers, is_loopback: bool) -> Caller:
+def identify(connection: sa.Connection, headers: Headers, is_loopback: bool) -> Caller:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
-    with database.connect() as connection:
-        if scheme.lower() == "bearer" and (token := tokens.find(connection, secret.strip())):
-            return Caller(token.name, token.scope)
-        if not is_loopback or tokens.were_ever_made(connection):
-            raise OctavoError(
-                "unauthorized", "The token is unknown or revoked." if secret else "This needs a token.", _HOW
-            )
+    if scheme.lower() == "bearer" and (token := tokens.find(connection, secret.strip())):
+        return Caller(token.name, token.scope)
+    if not is_loopback or tokens.were_ever_made(connection):
+        raise OctavoError("unauthorized", "The token is unknown or revoked." if secret else "This needs a token.", _HOW)
     host = headers.get("host", "localhost")
     if not _is_local(host):  # a web page can point its own name at this machine
         hint = "Use localhost. To be reached by another name, make a token with `octavo token create`."
@@ -73,6 +70,6 @@ class _Needs(HTTPBearer):
 
 
 READ, SUBMIT, ADMIN = (Depends(_Needs(scope)) for scope in SCOPES)
-Reader = Annotated[Caller, READ]
+Viewer = Annotated[Caller, READ]
 Submitter = Annotated[Caller, SUBMIT]
 Admin = Annotated[Caller, ADMIN]

@@ -1,11 +1,13 @@
 """What the routes share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from fastapi import Depends, Header, Request
 
+from service.api.ended_jobs import EndedJobs
+from service.api.reader import Reader
 from service.jobs.queue import JobQueue
 from service.registry import aliases
 from service.registry.storage import Storage
@@ -18,7 +20,9 @@ class Context:
     settings: Settings
     storage: Storage
     queue: JobQueue
+    read: Reader
     is_stopping: Callable[[], bool]
+    ended_jobs: EndedJobs = field(default_factory=EndedJobs)
 
 
 async def _context(request: Request) -> Context:

@@ -3,7 +3,6 @@
 import logging
 import time
 
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -51,9 +50,7 @@ class FrontDoor:
     async def _admit(self, scope: Scope, receive: Receive) -> Receive:
         path, headers = scope["path"], Headers(scope=scope)
         if access.is_guarded(path):
-            caller = await run_in_threadpool(
-                access.identify, self._context.storage.database, headers, self._is_loopback
-            )
+            caller = await self._context.read(access.identify, headers, self._is_loopback)
             scope.setdefault("state", {})["caller"] = caller
         if "\0" in path or b"%00" in scope["query_string"]:
             raise OctavoError("invalid_request", "The URL holds a NUL character.", "Leave it out.")

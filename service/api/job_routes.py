@@ -4,6 +4,7 @@ import asyncio
 import time
 from typing import Annotated
 
+import sqlalchemy as sa
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from starlette.concurrency import run_in_threadpool
@@ -40,13 +41,16 @@ async def submit_job(request: Request, response: Response, shared: Shared, key: 
 
 
 @router.get("")
-def list_jobs(
+async def list_jobs(
     shared: Shared, name: str | None = None, state: State | None = None, cursor: str | None = None, limit: Limit = 50
 ) -> Page[Job]:
     """Newest first."""
-    with shared.storage.database.connect() as connection:
-        found = views.newest_first(connection, name=name, state=state, before=cursor, limit=limit + 1)
-    return page_of(found, limit, lambda job: job.id)
+
+    def newest(connection: sa.Connection) -> list[Job]:
+        ids = views.newest_ids(connection, name=name, state=state, before=cursor, limit=limit + 1)
+        return shared.ended_jobs.get(connection, ids)
+
+    return page_of(await shared.read(newest), limit, lambda job: job.id)
 
 
 @router.get("/{job_id}")
@@ -58,7 +62,7 @@ async def get_job(
 ) -> Job:
     started = time.monotonic()
     while True:
-        job = await run_in_threadpool(shared.queue.get, job_id)
+        job = await shared.read(views.get, job_id)
         waited = time.monotonic() - started
         if job.ended or waited >= wait or shared.is_stopping() or await request.is_disconnected():
             return job

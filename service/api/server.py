@@ -1,5 +1,6 @@
 """Runs the API, and unless told otherwise a worker beside it."""
 
+import gc
 import ipaddress
 import logging
 import os
@@ -13,6 +14,7 @@ import uvicorn
 
 from service.api.app import create_app
 from service.api.context import Context
+from service.api.reader import Reader
 from service.errors import OctavoError
 from service.jobs.queue import JobQueue
 from service.jobs.worker import Worker
@@ -42,7 +44,9 @@ def serve(listener: socket.socket, settings: Settings, with_worker: bool) -> NoR
                 worker.stop_taking_tasks()
             super().handle_exit(sig, frame)
 
-    app = create_app(Context(settings, storage, queue, lambda: server.should_exit), is_loopback)
+    app = create_app(
+        Context(settings, storage, queue, Reader(storage.database), lambda: server.should_exit), is_loopback
+    )
     config = uvicorn.Config(
         app, log_config=None, access_log=False, timeout_graceful_shutdown=int(settings.stop_seconds)
     )
@@ -52,6 +56,7 @@ def serve(listener: socket.socket, settings: Settings, with_worker: bool) -> NoR
     log.info(
         "Octavo is at http://%s:%d, with its data in %s", f"[{host}]" if ":" in host else host, port, settings.data
     )
+    gc.freeze()  # a full collection of all that was imported would stall every request
     server.run([listener])
     if worker is not None:
         worker.leave(lambda: time.monotonic() > deadline)

@@ -11,7 +11,7 @@ from service.errors import OctavoError, listing
 from service.jobs.derived import stored_upload
 from service.jobs.submissions import NAME_PATTERN, Conversion, ModelName, Tags, Upload
 from service.pipeline.cache_file import read_cache
-from service.pipeline.options import parse_options
+from service.pipeline.option_parsing import parse_options
 from service.registry.blobs import Blobs
 
 _FILES: dict[str, Code] = {
@@ -44,8 +44,7 @@ def store_submission(form: Mapping[str, Part], blobs: Blobs) -> Conversion:
     if not re.fullmatch(NAME_PATTERN, name):
         hint = "Use up to 100 letters, digits, dots, dashes and underscores, starting with a letter or digit."
         raise OctavoError("invalid_request", f"{name[:120]!r} cannot be a model's name.", hint)
-    options = parse_options(parts["options"].content() if "options" in parts else "")
-    options.check(has_cache="cache" in parts)
+    options = parse_options(parts["options"].content() if "options" in parts else "", has_cache="cache" in parts)
     tags = _tags(parts["tags"].content() if "tags" in parts else b"{}")
     files = {field: parts[field] for field in _FILES if field in parts}
     uploads = {field: upload for field, part in files.items() if (upload := _by_digest(field, part, blobs))}

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from fastapi import APIRouter
 
-from service.api.access import ADMIN, READ, Reader
+from service.api.access import ADMIN, READ, Viewer
 from service.api.context import Shared
 from service.api.schemas import Identity, Page, TargetSummary
 from service.engines.targets import RTX_TARGETS
@@ -54,5 +54,5 @@ def list_workers(shared: Shared) -> Page[workers.Worker]:
 
 
 @router.get("/me", tags=["operations"])
-async def who_am_i(caller: Reader) -> Identity:
+async def who_am_i(caller: Viewer) -> Identity:
     return Identity(token=caller.name, scope=caller.scope)

@@ -7,7 +7,8 @@ import typer
 
 from service.engines.targets import checked_target
 from service.errors import OctavoError
-from service.pipeline.options import Options, parse_section
+from service.pipeline.option_parsing import parse_options
+from service.pipeline.options import Options
 
 
 def _target(value: str | None) -> str | None:
@@ -59,9 +60,7 @@ def options_json(text: str) -> str | bytes:
 
 
 def read_options(text: str, cache: Path | None = None) -> Options:
-    options = parse_section(options_json(text), Options)
-    options.check(has_cache=cache is not None)
-    return options
+    return parse_options(options_json(text), has_cache=cache is not None)
 
 
 def split_ref(text: str) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from service.cli.local_stages import run_tasks
 from service.cli.pull import pull_version, show_pulled
 from service.cli.verdict import show_folder
 from service.engines.targets import AUTO, LOCAL
-from service.engines.this_machine import this_machine
+from service.engines.this_machine import default_target, this_machine
 from service.errors import OctavoError
 from service.jobs.schemas import Job
 from service.pipeline.manifest import MANIFEST, BuiltEngines, Manifest
@@ -57,10 +57,10 @@ def _target_to_publish(client: Client, manifest: Manifest, asked: list[str]) -> 
     client.call("GET", "models", manifest.name, "versions", str(number))
     if client.call("GET", "me")["scope"] == "read":
         raise OctavoError("forbidden", "Publishing needs the scope submit.", "Set OCTAVO_TOKEN to such a token.")
-    if asked[0] not in (AUTO, LOCAL):
-        return asked[0]
     with libraries_silenced():
-        return in_new_process(this_machine).usual_name  # `local` would mean nothing to the server
+        target = in_new_process(default_target) if asked == [AUTO] else asked[0]
+        # `local` would mean nothing to the server.
+        return in_new_process(this_machine).usual_name if target == LOCAL else target
 
 
 def _publish(client: Client, folder: Path, target: str) -> Job:

@@ -8,7 +8,7 @@ from pathlib import Path
 from service.cli.display import libraries_silenced, printable
 from service.cli.model_files import gathered
 from service.graphs.outside import summarize
-from service.pipeline.inspection import Inspection, inspect_model
+from service.pipeline.graph.inspection import Inspection, inspect_model
 from service.pipeline.options import Options
 
 

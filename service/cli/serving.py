@@ -14,7 +14,7 @@ from service.errors import OctavoError
 from service.logs import start_logging
 from service.processes import hide_environment, in_new_process
 from service.registry.database import outages_explained
-from service.registry.storage import Storage, open_storage
+from service.registry.storage import Storage, open_storage, require_matching_store
 from service.settings import Settings, read_settings
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ def work(settings: Settings, target: str | None) -> NoReturn:
     # In a process of its own, since a CUDA context would hold memory for as long as this one lives.
     serves = (target, in_new_process(this_machine)) if target else None
     storage, signals = open_storage(settings, f"worker-{target or ''}"), list[int]()
+    require_matching_store(storage)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda number, frame: signals.append(number))
     worker = Worker(storage, JobQueue(storage.database, settings.max_queue), settings, serves)

@@ -5,7 +5,7 @@ from pathlib import Path
 from service.cli.display import show_result
 from service.cli.verdict import check_lines
 from service.errors import OctavoError
-from service.pipeline.proof import prove_in_new_process
+from service.pipeline.finalize.proof import prove_in_new_process
 from service.pipeline.version_folder import engines_for_here, read_version
 
 

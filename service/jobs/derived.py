@@ -10,7 +10,8 @@ from service.jobs.queue import JobQueue
 from service.jobs.schemas import UNFINISHED, Job
 from service.jobs.submissions import Conversion, Rebuild, Upload, read_submission
 from service.pipeline.manifest import MANIFEST
-from service.pipeline.options import BuildRequest, Options, parse_section
+from service.pipeline.option_parsing import parse_options, parse_section
+from service.pipeline.options import BuildRequest
 from service.pipeline.workspace import VERSION_FOLDER
 from service.registry import aliases, tags
 from service.registry.blobs import Blobs
@@ -50,7 +51,7 @@ def retry(
         if isinstance(earlier, Rebuild):
             version = aliases.resolve(connection, earlier.name, str(earlier.parent)).require_standing()
     if isinstance(earlier, Conversion):
-        (options := parse_section(text, Options)).check(has_cache=earlier.cache is not None)
+        options = parse_options(text, has_cache=earlier.cache is not None)
         for field, upload in earlier.uploads.items():
             stored_upload(storage.blobs, field, upload.sha256, upload.filename)
         return queue.submit(earlier.model_copy(update={"options": options, "retry_of": job_id}), key)

@@ -64,7 +64,8 @@ class JobQueue:
             if key is None:
                 raise
             job_id = self._earlier(submission, key)
-        return self.get(job_id)
+        with self._database.connect() as connection:
+            return views.get(connection, job_id)
 
     def require_room(self, connection: sa.Connection, key: str | None) -> None:
         waiting = connection.execute(sa.select(sa.func.count()).where(jobs.c.state.in_(UNFINISHED))).scalar_one()
@@ -94,10 +95,6 @@ class JobQueue:
         if job.state != "cancelled":
             raise OctavoError("conflict", f"Job {job_id} has already {job.state}.", "There is nothing to cancel.")
         return job
-
-    def get(self, job_id: str) -> Job:
-        with self._database.connect() as connection:
-            return views.get(connection, job_id)
 
     def _earlier(self, submission: Submission, key: str) -> str:
         with self._database.connect() as connection:

@@ -33,7 +33,7 @@ def collect_garbage(storage: Storage, grace: timedelta, keep_uploads: timedelta 
         wanted = _references(connection, None if keep_uploads is None else now - keep_uploads)
     freed = Collection()
     for blob in list(storage.blobs.listing()):
-        if blob.key not in wanted and storage.blobs.delete_if_idle(blob, now - grace, dry_run=dry_run):
+        if blob.key not in wanted and storage.blobs.delete_if_idle(blob.key, now - grace, dry_run=dry_run):
             freed.blobs, freed.bytes = freed.blobs + 1, freed.bytes + blob.size
     if not dry_run:
         storage.blobs.store.remove_unfinished(now - grace)

@@ -16,6 +16,7 @@ from service.registry.tables import job_log, job_stages, jobs
 
 # Built once, since polling runs them hundreds of times a second.
 _BY_ID = jobs.select().where(jobs.c.id == sa.bindparam("id"))
+_BY_IDS = jobs.select().where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
 _STAGES = job_stages.select().where(job_stages.c.job_id.in_(sa.bindparam("ids", expanding=True)))
 
 
@@ -29,17 +30,21 @@ def get(connection: sa.Connection, job_id: str) -> Job:
     return _jobs(connection, [row(connection, job_id)])[0]
 
 
-def newest_first(
+def get_many(connection: sa.Connection, ids: Sequence[str]) -> list[Job]:
+    return _jobs(connection, connection.execute(_BY_IDS, {"ids": ids}).all())
+
+
+def newest_ids(
     connection: sa.Connection, *, name: str | None, state: State | None, before: str | None, limit: int
-) -> list[Job]:
-    query = jobs.select().order_by(jobs.c.position.desc()).limit(limit)
+) -> list[str]:
+    query = sa.select(jobs.c.id).order_by(jobs.c.position.desc()).limit(limit)
     if name is not None:
         query = query.where(jobs.c.name == name)
     if state is not None:
         query = query.where(jobs.c.state == state)
     if before is not None:
         query = query.where(jobs.c.position < row(connection, before).position)
-    return _jobs(connection, connection.execute(query).all())
+    return list(connection.scalars(query).all())
 
 
 def log_after(connection: sa.Connection, job_id: str, cursor: int) -> tuple[str, int]:

@@ -7,9 +7,11 @@ import sqlalchemy as sa
 from pydantic import BaseModel, Field
 
 from service.registry.database import database_time, upsert
-from service.registry.tables import workers
+from service.registry.tables import now, workers
 
-_ALIVE = workers.select().where(workers.c.alive_until >= sa.bindparam("now")).order_by(workers.c.host, workers.c.id)
+_ALL = workers.select().order_by(workers.c.host, workers.c.id)
+_ALIVE_ON_SQLITE = _ALL.where(workers.c.alive_until >= sa.bindparam("now"))
+_ALIVE_ON_POSTGRESQL = _ALL.where(workers.c.alive_until >= sa.func.timezone("UTC", sa.func.clock_timestamp()))
 
 
 class Worker(BaseModel):
@@ -26,7 +28,8 @@ def beat(connection: sa.Connection, worker_id: str, target: str | None, timeout:
 
 
 def alive(connection: sa.Connection) -> list[Worker]:
-    rows = connection.execute(_ALIVE, {"now": database_time(connection)})
+    is_sqlite = connection.dialect.name == "sqlite"
+    rows = connection.execute(*((_ALIVE_ON_SQLITE, {"now": now()}) if is_sqlite else (_ALIVE_ON_POSTGRESQL, {})))
     return [Worker(id=row.id, host=row.host, target=row.target) for row in rows]
 
 

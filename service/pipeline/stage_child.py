@@ -22,7 +22,7 @@ def run_task(task: Task, workspace: Workspace, progress: Progress) -> None:
 
 def _module(stage: StageName) -> ModuleType:
     """Imported by name, so that each child loads only its own stage's libraries."""
-    return importlib.import_module(f"service.pipeline.{stage}_stage")
+    return importlib.import_module(f"service.pipeline.{stage}.stage")
 
 
 def main() -> None:

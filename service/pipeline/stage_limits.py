@@ -12,6 +12,7 @@ from service.errors import OctavoError
 from service.files import size_text
 
 _SECONDS_BETWEEN_LOOKS = 0.25
+_NICENESS = 15
 _USUAL_SHARE = 0.9
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -33,7 +34,7 @@ class Limits:
         deadline = time.monotonic() + self.seconds
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
-            process.nice(min(process.nice() + 10, 19))  # the API may share these cores
+            _give_way(process)
             while time.monotonic() < deadline:
                 if process.memory_info().rss + sum(map(_held, process.children(recursive=True))) > self.memory:
                     hint = "Lower calibration.batch_size or max_batch_size, or raise OCTAVO_STAGE_MEMORY."
@@ -44,6 +45,13 @@ class Limits:
             hint = "Use fewer samples or a quicker calibration.method, or raise OCTAVO_STAGE_SECONDS."
             return OctavoError("limit_exceeded", f"The stage ran for more than {self.seconds:g} seconds.", hint)
         return None
+
+
+def _give_way(process: psutil.Process) -> None:
+    """The API may share these cores. Where Linux groups processes by session, only the group's niceness counts."""
+    with contextlib.suppress(OSError, psutil.AccessDenied):
+        process.nice(max(process.nice(), _NICENESS))
+        Path(f"/proc/{process.pid}/autogroup").write_text(str(_NICENESS))
 
 
 def _held(process: psutil.Process) -> int:

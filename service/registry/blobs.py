@@ -84,14 +84,15 @@ class Blobs:
         """Their keys are their digests."""
         return (replace(found, key=found.key.rpartition("/")[2]) for found in self.store.listing("sha256/"))
 
-    def delete_if_idle(self, blob: Stored, since: datetime, *, dry_run: bool = False) -> bool:
-        """The row stays locked until the blob is gone, so whoever wants it meanwhile stores it anew."""
+    def delete_if_idle(self, sha256: str, since: datetime, *, dry_run: bool = False) -> bool:
+        """The row stays locked until the blob is gone, so whoever wants it meanwhile stores it anew.
+
+        A blob with no row is left alone: it belongs to another database, and this one may be the wrong one.
+        """
         with self._database.connect() as connection:
-            unknown = upsert(connection, blob_uses).values(sha256=blob.key, used_at=blob.written_at)
-            connection.execute(unknown.on_conflict_do_nothing())
-            idle = blob_uses.delete().where(blob_uses.c.sha256 == blob.key, blob_uses.c.used_at < since)
+            idle = blob_uses.delete().where(blob_uses.c.sha256 == sha256, blob_uses.c.used_at < since)
             if (is_idle := connection.execute(idle).rowcount > 0) and not dry_run:
-                self.store.delete(_key(blob.key))
+                self.store.delete(_key(sha256))
                 connection.commit()
         return is_idle
 

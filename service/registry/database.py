@@ -43,6 +43,11 @@ def open_database(where: Path | str) -> sa.Engine:
     return engine
 
 
+def for_reading(database: sa.Engine) -> sa.Engine:
+    """With no round trips but the queries themselves, so the caller must expect a stale connection."""
+    return database if database.dialect.name == "sqlite" else _postgresql(database.url, isolation_level="AUTOCOMMIT")
+
+
 def outage(error: Exception) -> OctavoError:
     """For one of OUTAGES."""
     cause = brief(str(getattr(error, "orig", error)), 200)
@@ -85,10 +90,14 @@ def _url(text: str) -> sa.URL:
     return url
 
 
+def _postgresql(url: sa.URL, **settings: Any) -> sa.Engine:
+    defaults = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
+    return sa.create_engine(url, connect_args=defaults, pool_size=10, hide_parameters=True, **settings)
+
+
 def _engine(url: sa.URL) -> sa.Engine:
     if url.get_backend_name() != "sqlite":
-        defaults = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
-        return sa.create_engine(url, connect_args=defaults, pool_pre_ping=True, pool_size=10, hide_parameters=True)
+        return _postgresql(url, pool_pre_ping=True)
     engine = sa.create_engine(url, connect_args={"timeout": _SQLITE_WAIT_SECONDS}, pool_size=10, max_overflow=-1)
 
     @sa.event.listens_for(engine, "connect")

@@ -26,7 +26,6 @@ _S3_PART_BYTES, _MOST_S3_PARTS = 8 << 20, 9000
 class Stored:
     key: str
     size: int
-    written_at: datetime
 
 
 class ObjectStore:
@@ -84,7 +83,7 @@ class ObjectStore:
     def listing(self, prefix: str) -> Iterator[Stored]:
         with self._explained():
             for page in obstore.list(self._store, prefix, chunk_size=1000):
-                yield from (Stored(found["path"], found["size"], found["last_modified"]) for found in page)
+                yield from (Stored(found["path"], found["size"]) for found in page)
 
     def remove_unfinished(self, before: datetime) -> None:
         """What killed writers left in a folder. On S3, a lifecycle rule does this."""

@@ -16,6 +16,7 @@ from service.errors import OctavoError
 from service.registry.blobs import Blobs
 from service.registry.database import open_database
 from service.registry.object_store import ObjectStore
+from service.registry.tables import jobs
 from service.settings import Settings
 
 DATABASE_FILE = "octavo.sqlite"
@@ -42,6 +43,16 @@ def open_storage(settings: Settings, role: str, *, must_exist: bool = False) -> 
     scratch, identity = _take_slot(folder / "octavo-scratch", role)
     database = open_database(url or folder / DATABASE_FILE)
     return Storage(database, Blobs(ObjectStore(settings.store_url or folder / "blobs"), database), scratch, identity)
+
+
+def require_matching_store(storage: Storage) -> None:
+    """A worker with the right database and the wrong store would fail every job that it takes."""
+    newest = sa.select(jobs.c.report_sha256).where(jobs.c.report_sha256.is_not(None)).order_by(jobs.c.position.desc())
+    with storage.database.connect() as connection:
+        reports = connection.scalars(newest.limit(5)).all()
+    if reports and all(storage.blobs.size(digest) is None for digest in reports):
+        message = "The store has none of the files that the database refers to."
+        raise OctavoError("invalid_settings", message, "Set OCTAVO_STORE_URL as the server has it.")
 
 
 def _take_slot(folder: Path, role: str) -> tuple[Path, str]:

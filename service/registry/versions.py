@@ -73,12 +73,11 @@ def require_model(connection: sa.Connection, name: str) -> None:
 
 
 def latest_number(connection: sa.Connection, name: str) -> int | None:
-    """The newest that stands, passing over those that missed their budget if an earlier one kept it."""
-    standing = versions.c.name == name, versions.c.withdrawn_for.is_(None)
-    newest = sa.select(sa.func.max(versions.c.version)).where(*standing)
+    """The newest that stands, passing over those that missed their budget if another kept it."""
+    newest = sa.select(sa.func.max(versions.c.version)).where(versions.c.name == name)
     if connection.scalar(newest.where(versions.c.passed.is_(True))):
         newest = newest.where(versions.c.passed.is_not(False))
-    number: int | None = connection.scalar(newest.where(versions.c.may_be_latest))
+    number: int | None = connection.scalar(newest.where(versions.c.may_be_latest, versions.c.withdrawn_for.is_(None)))
     return number
 
 

@@ -14,7 +14,11 @@ HOSTILE = '<img src=x onerror="alert(1)">'
 
 
 def drop(page, label, path, name):
-    make = "([bytes, name]) => { const t = new DataTransfer(); t.items.add(new File([new Uint8Array(bytes)], name)); return t; }"
+    make = """([bytes, name]) => {
+        const dropped = new DataTransfer();
+        dropped.items.add(new File([new Uint8Array(bytes)], name));
+        return dropped;
+    }"""
     files = page.evaluate_handle(make, [list(path.read_bytes()), name])
     page.locator(".drop", has_text=label).dispatch_event("drop", {"dataTransfer": files})
 
@@ -130,7 +134,7 @@ def test_the_report_stands_alone_keeps_names_as_text_and_stays_short_at_500_laye
     job = server.run_job("hostile", *models.save(tmp_path, model, {"x": models.pictures(48)}))
     page.goto(f"{server.url}/v1/models/hostile/versions/1/files/report.html")
     expect(page.locator("body > :first-child")).to_contain_text("hostile kept its accuracy budget, simulated on CPU")
-    expect(page.get_by_role("cell", name=HOSTILE).first).to_be_visible()
+    expect(page.get_by_text(HOSTILE).first).to_be_visible()
     assert (page.locator("img, script, link").count(), page.locator("figure svg").count() > 0) == (0, True)
 
     report = Report.model_validate(server.http.get(f"/v1/jobs/{job['id']}/report").json())

@@ -144,8 +144,8 @@ def light():
     program = ROOT / "build/light/bin/octavo"
     if not program.exists():
         missing("there is no light install")
-    probe = "import importlib.util as u, sys; print(sys.version[:4], u.find_spec('tensorflow'), u.find_spec('tensorrt_rtx'))"
-    assert run(program.with_name("python"), "-c", probe) == "3.10 None None\n"
+    assert list(ROOT.glob("build/light/lib/python3.10/site-packages/onnxruntime"))
+    assert list(ROOT.glob("build/light/lib/*/site-packages/tensor*")) == []
     return program
 
 

@@ -12,7 +12,7 @@ import onnx
 import pytest
 
 from service.error_codes import CODES, Code
-from service.pipeline.options import parse_options
+from service.pipeline.option_parsing import parse_options
 from tests.support import models
 from tests.support.cluster import free_ports
 from tests.support.tools import ROOT, tool
@@ -33,7 +33,8 @@ def test_the_generated_pages_are_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_options_parse(page):
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)$", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (

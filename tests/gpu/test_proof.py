@@ -6,7 +6,7 @@ import pytest
 from calibrators.findings import Finding
 from service.cli.verify import verify_here
 from service.engines.inspector import read_layers
-from service.pipeline import proof
+from service.pipeline.finalize import proof
 from service.pipeline.version_folder import engines_for_here
 from tests.support import gpus, models
 from tests.support.gpus import build, engine_of, only_on_doubles

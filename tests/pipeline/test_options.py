@@ -1,6 +1,7 @@
 import pytest
 
-from service.pipeline.options import Options, parse_options
+from service.pipeline.option_parsing import parse_options
+from service.pipeline.options import Options
 from tests.support.jobs import refusal
 
 TEXT = '{\r\n"Precision": "INT8",\r\n"accuracy": {"mode": " Off "}, "outputs": "größe", "max_batch_size": null}\r\n'

@@ -71,3 +71,13 @@ def test_a_full_disk_gives_a_clear_error_and_harms_nothing(tmp_path, small_disk,
 def test_a_wrong_setting_is_named_and_no_secret_is_shown(tmp_path, setting, words):
     result = octavo("serve", "--port", "0", "--data", tmp_path, env=setting)
     assert (result.returncode, words in result.stderr, "hunter2" in result.stderr) == (1, True, False)
+
+
+def test_the_wrong_pair_of_database_and_store_harms_nothing(cluster_server, classifier_files, tmp_path):
+    cluster_server.published(classifier_files)
+    worker = cluster_server.octavo("worker", "--data", tmp_path, env={"OCTAVO_STORE_URL": ""})
+    assert (worker.returncode, "OCTAVO_STORE_URL" in worker.stderr) == (1, True)
+    collected = cluster_server.octavo(
+        "gc", "--data", tmp_path, "--grace-hours", "0", env={"OCTAVO_DATABASE_URL": f"sqlite:///{tmp_path}/new"}
+    )
+    assert "in 0 files" in collected.stdout

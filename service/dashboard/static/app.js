@@ -100,7 +100,7 @@ function draw() {
     h("strong", {}, "Octavo"),
     h("nav", {}, links),
     h("button", { key: "theme", onclick: () => setTheme(THEMES[(THEMES.indexOf(theme) + 1) % THEMES.length]) }, `Theme: ${theme}`),
-    identity?.token && h("button", { key: "leave", onclick: signOut }, `Sign out ${identity.token} (${identity.scope})`),
+    identity?.token && h("button", { key: "leave", title: `${identity.token}, ${identity.scope}`, onclick: signOut }, "Sign out"),
   ]);
   const error = actionError ?? loadError;
   patch(notice, error && problem(error));

@@ -12,7 +12,8 @@ export function comparePage(_, name, asked) {
   }
 
   function draw() {
-    const rows = [...new Set(sides.flatMap((side) => [...side.keys()]))].map((label) => {
+    const labels = [...new Set(sides.flatMap((side) => [...side.keys()]))];
+    const rows = labels.sort((a, b) => a.startsWith("Option") - b.startsWith("Option")).map((label) => {
       const values = sides.map((side) => side.get(label) ?? "");
       const differs = new Set(values).size > 1;
       if (label.startsWith("Option") && !differs) return null;

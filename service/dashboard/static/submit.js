@@ -6,7 +6,7 @@ const FILES = {
   model: ["Model", "ONNX, a frozen graph, Keras, or a SavedModel as zip or tar"],
   dataset: ["Dataset", "An .npz, a TFRecord file, or a zip or tar of pictures"],
   validation: ["Validation data, optional", "Without it, a quarter is held out"],
-  cache: ["Calibration cache, optional", "Its ranges are then used"],
+  cache: ["Cache, optional", "A calibration cache, whose ranges are then used"],
 };
 // The first of each is the server's default.
 const CHOICES = {

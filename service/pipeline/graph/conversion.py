@@ -16,7 +16,7 @@ from service.graphs.free_batch import free_batch
 from service.graphs.match import Answers, check_match
 from service.graphs.parts import Part
 from service.graphs.source import Source
-from service.pipeline.batching import Batching, cannot_free
+from service.pipeline.graph.batching import Batching, cannot_free
 from service.tensors import ShapeRange, TensorSpec
 
 log = logging.getLogger(__name__)

@@ -11,10 +11,10 @@ from service.datasets.formats import array_names, open_dataset
 from service.graphs.cuts import USUAL_MINIMUM_SIZE
 from service.graphs.formats import open_model
 from service.graphs.source import Edges, Source
-from service.pipeline import shapes
 from service.pipeline.data import open_validation
+from service.pipeline.graph import shapes
+from service.pipeline.graph.reading import working_reading
 from service.pipeline.options import Options
-from service.pipeline.reading import working_reading
 from service.pipeline.workspace import Request
 
 

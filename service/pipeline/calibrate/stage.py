@@ -11,21 +11,21 @@ from calibrators.outcome import settle
 from calibrators.quantizer import Quantized, Recipe
 from calibrators.samples import Samples
 from calibrators.search import Reporter, Search, Settings
-from service.pipeline import advice, int8_report
 from service.pipeline.cache_file import read_cache
-from service.pipeline.collection import Collected, collect
+from service.pipeline.calibrate import advice, int8_report
+from service.pipeline.calibrate.collection import Collected, collect
+from service.pipeline.calibrate.judging import Judge, finished
+from service.pipeline.calibrate.native_calibration import native_ranges
+from service.pipeline.calibrate.uploaded_cache import fitted_to
 from service.pipeline.data import open_datasets
 from service.pipeline.golden import GOLDEN
-from service.pipeline.judging import Judge, finished
 from service.pipeline.manifest import MANIFEST
-from service.pipeline.native_calibration import native_ranges
 from service.pipeline.progress import Progress
 from service.pipeline.replay import load_segment
 from service.pipeline.report import REPORT, AccuracyReport, CalibrationReport, FloatLayer, Measurement, Report
 from service.pipeline.sealing import first_manifest
 from service.pipeline.software import loaded_software
 from service.pipeline.tasks import Task
-from service.pipeline.uploaded_cache import fitted_to
 from service.pipeline.workspace import GraphResult, Request, Workspace, read_record, write_record
 
 _GOLDEN_SAMPLES_WHEN_OFF = 8
@@ -65,7 +65,7 @@ class _Stage:
             self._accuracy.samples = len(judged)
         original = None
         if options.precision == "fp32":
-            from service.pipeline.opening import open_source  # slow to import, and the others do without
+            from service.pipeline.graph.opening import open_source  # slow to import, and the others do without
 
             original = open_source(request, workspace.scratch, graph.selected).run
             if graph.exported_batch and dataset.stacked:

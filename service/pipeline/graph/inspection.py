@@ -9,9 +9,9 @@ from service.errors import Blocker, Blockers
 from service.graphs.formats import open_model
 from service.graphs.probes import Probes
 from service.graphs.source import ShapesNeededError, Source
-from service.pipeline import segmenting, shapes
+from service.pipeline.graph import segmenting, shapes
+from service.pipeline.graph.opening import edges_for
 from service.pipeline.manifest import Segment
-from service.pipeline.opening import edges_for
 from service.pipeline.options import Options
 from service.tensors import TensorSpec
 

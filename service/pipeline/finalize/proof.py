@@ -18,10 +18,10 @@ from service.engines.library import load_library
 from service.engines.loaded_engine import LoadedEngine
 from service.engines.targets import Machine
 from service.errors import OctavoError
+from service.pipeline.finalize.shape_proof import at_bound, check_shapes
 from service.pipeline.golden import read_golden
 from service.pipeline.manifest import Engine, Manifest, Segment
 from service.pipeline.replay import load_engine, load_segment
-from service.pipeline.shape_proof import at_bound, check_shapes
 from service.processes import ProcessDied, in_new_process
 
 _WORTHWHILE_SPEEDUP = 1.1

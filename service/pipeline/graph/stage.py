@@ -18,11 +18,11 @@ from service.graphs.outside import summarize
 from service.graphs.parts import Part, with_seen_rank
 from service.graphs.probes import Probes
 from service.graphs.source import Source, narrowed, resolve_names
-from service.pipeline import conversion, segmenting, shapes
-from service.pipeline.batching import settle_batching
-from service.pipeline.conversion import Evidence
 from service.pipeline.data import check_data
-from service.pipeline.opening import Opened, open_job
+from service.pipeline.graph import conversion, segmenting, shapes
+from service.pipeline.graph.batching import settle_batching
+from service.pipeline.graph.conversion import Evidence
+from service.pipeline.graph.opening import Opened, open_job
 from service.pipeline.options import Options
 from service.pipeline.progress import Progress
 from service.pipeline.report import GraphReport, OutputMatch

@@ -12,15 +12,15 @@ from service.engines.targets import AUTO
 from service.engines.this_machine import default_target
 from service.errors import OctavoError
 from service.files import describe_files, files_under
-from service.pipeline import engine_advice
+from service.pipeline.finalize import advice
+from service.pipeline.finalize.proof import prove_in_new_process
+from service.pipeline.finalize.target_builder import TargetBuilder
 from service.pipeline.manifest import MANIFEST, Engine, Manifest
 from service.pipeline.options import BuildRequest, Options
 from service.pipeline.progress import Progress
-from service.pipeline.proof import prove_in_new_process
 from service.pipeline.report import REPORT, Report
 from service.pipeline.sealing import with_engines
 from service.pipeline.software import loaded_software
-from service.pipeline.target_builder import TargetBuilder
 from service.pipeline.tasks import Task
 from service.pipeline.workspace import Workspace, read_record
 
@@ -63,13 +63,13 @@ def _prove(
         return None
     for engine in engines:
         engine.executed, engine.check = True, checks[engine.segment]
-        engine.warnings += engine_advice.warnings(engine, builder.options.precision)
+        engine.warnings += advice.warnings(engine, builder.options.precision)
     errors = list(dict.fromkeys(error for check in checks.values() for error in check.errors))
     if not errors:
         return None
     precision = builder.options.precision
     is_fp32_right = None if precision == "fp32" else _is_fp32_right(builder, workspace.scratch, progress)
-    failure = engine_advice.wrong_engine(engines[0], errors, precision, is_fp32_right)
+    failure = advice.wrong_engine(engines[0], errors, precision, is_fp32_right)
     engines[0].warnings.append(failure.failure.message)
     return failure
 

@@ -18,7 +18,7 @@ from service.engines.builder import Build, build_plan
 from service.engines.library import Library, load_library
 from service.engines.this_machine import gpu_here, this_machine
 from service.errors import OctavoError
-from service.pipeline.collection import naming_failures
+from service.pipeline.calibrate.collection import naming_failures
 from service.pipeline.manifest import Segment
 from service.pipeline.options import Options
 from service.pipeline.progress import Progress

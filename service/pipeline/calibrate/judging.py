@@ -13,7 +13,7 @@ from calibrators.qdq_rules import qdq_faults
 from service.datasets.dataset import Dataset
 from service.errors import OctavoError, listing
 from service.graphs.match import cannot_run
-from service.pipeline.differing_samples import DifferingSamples
+from service.pipeline.calibrate.differing_samples import DifferingSamples
 from service.pipeline.golden import Golden
 from service.pipeline.options import Options
 from service.pipeline.progress import Progress

@@ -1,0 +1,1 @@
+"""Stage 2: the segments are calibrated, corrected and measured."""

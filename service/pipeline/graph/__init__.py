@@ -1,0 +1,1 @@
+"""Stage 1: the user's model becomes float segments that are shown to match it."""
