@@ -1,23 +1,23 @@
-"""Runs the short queries that every request and every poll needs."""
+"""Runs the short queries that every request and every poll needs, on the event loop.
+
+Handing each to a thread would cost more than the query does.
+"""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
-import anyio
 import sqlalchemy as sa
 
-from service.registry.database import for_reading
+from service.registry.database import async_twin
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-# More threads would only fight over the interpreter's lock, and a backlog would then never clear.
-_THREADS = 2
 
 
 class Reader:
     def __init__(self, database: sa.Engine) -> None:
-        self._database, self._turns = for_reading(database), anyio.CapacityLimiter(_THREADS)
+        self._database = database
+        self._remote = None if database.dialect.name == "sqlite" else async_twin(database)
 
     async def __call__(
         self,
@@ -25,17 +25,17 @@ class Reader:
         *arguments: Arguments.args,
         **keywords: Arguments.kwargs,
     ) -> Result:
-        def read() -> Result:
-            with self._database.connect() as connection:
+        if (remote := self._remote) is None:
+            with self._database.connect() as connection:  # in WAL mode, a reader waits for nobody
                 return query(connection, *arguments, **keywords)
 
-        return await anyio.to_thread.run_sync(partial(_again_if_stale, read), limiter=self._turns)
+        async def read() -> Result:
+            async with remote.connect() as connection:
+                return await connection.run_sync(query, *arguments, **keywords)
 
-
-def _again_if_stale(read: Callable[[], Result]) -> Result:
-    try:
-        return read()
-    except sa.exc.DBAPIError as error:
-        if not error.connection_invalidated:
-            raise
-    return read()
+        try:
+            return await read()
+        except sa.exc.DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+        return await read()  # the database was restarted, and the pool has noticed now

@@ -1,5 +1,6 @@
 """The `octavo` command. Each subcommand imports its own machinery, so that the rest start quickly."""
 
+import io
 import sys
 from importlib import metadata
 from typing import Annotated
@@ -35,6 +36,8 @@ def _common(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal lacks must not fail a finished job
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app()
     except Exception as error:

@@ -16,22 +16,32 @@ from service.registry.tables import job_log, job_stages, jobs
 
 # Built once, since polling runs them hundreds of times a second.
 _BY_ID = jobs.select().where(jobs.c.id == sa.bindparam("id"))
-_BY_IDS = jobs.select().where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
-_STAGES = job_stages.select().where(job_stages.c.job_id.in_(sa.bindparam("ids", expanding=True)))
+_STAGE_FIELDS = list(Stage.model_fields)
+_STAGE_COLUMNS = [column.label(f"stage_{column.name}") for column in job_stages.c]
+_WITH_STAGES = sa.select(jobs, *_STAGE_COLUMNS).join(job_stages)
+_ONE = _WITH_STAGES.where(jobs.c.id == sa.bindparam("id"))
+_MANY = _WITH_STAGES.where(jobs.c.id.in_(sa.bindparam("ids", expanding=True)))
+_AHEAD = sa.select(sa.func.count()).where(
+    jobs.c.state.in_(UNFINISHED),
+    jobs.c.needs_target.is_not_distinct_from(sa.bindparam("target")),
+    jobs.c.position < sa.bindparam("position"),
+)
 
 
 def row(connection: sa.Connection, job_id: str) -> sa.Row[Any]:
     if (found := connection.execute(_BY_ID, {"id": job_id}).first()) is None:
-        raise OctavoError("not_found", f"There is no job {job_id[:100]!r}.", "GET /v1/jobs lists the jobs.")
+        raise _unknown(job_id)
     return found
 
 
 def get(connection: sa.Connection, job_id: str) -> Job:
-    return _jobs(connection, [row(connection, job_id)])[0]
+    if not (found := _jobs(connection, connection.execute(_ONE, {"id": job_id}).all())):
+        raise _unknown(job_id)
+    return found[0]
 
 
 def get_many(connection: sa.Connection, ids: Sequence[str]) -> list[Job]:
-    return _jobs(connection, connection.execute(_BY_IDS, {"ids": ids}).all())
+    return _jobs(connection, connection.execute(_MANY, {"ids": ids}).all())
 
 
 def newest_ids(
@@ -55,15 +65,21 @@ def log_after(connection: sa.Connection, job_id: str, cursor: int) -> tuple[str,
     return "".join(chunk.text for chunk in chunks), chunks[-1].position if chunks else cursor
 
 
-def _jobs(connection: sa.Connection, rows: Sequence[sa.Row[Any]]) -> list[Job]:
+def _unknown(job_id: str) -> OctavoError:
+    return OctavoError("not_found", f"There is no job {job_id[:100]!r}.", "GET /v1/jobs lists the jobs.")
+
+
+def _jobs(connection: sa.Connection, stage_rows: Sequence[sa.Row[Any]]) -> list[Job]:
+    """Each row has a stage, beside all of its job."""
     stages: dict[str, list[sa.Row[Any]]] = defaultdict(list)
-    for stage in connection.execute(_STAGES, {"ids": [found.id for found in rows]}):
-        stages[stage.job_id].append(stage)
+    for stage in sorted(stage_rows, key=lambda stage: STAGES.index(stage.stage_name)):
+        stages[stage.id].append(stage)
+    rows = [own[0] for own in stages.values()]
     published = versions.of_jobs(connection, [found.id for found in rows if found.state == "succeeded"])
     live = workers.alive(connection) if any(found.state in UNFINISHED for found in rows) else []
     listed = []
     for found in rows:
-        job = _job(found, sorted(stages[found.id], key=lambda stage: STAGES.index(stage.name)))
+        job = _job(found, stages[found.id])
         if version := published.get(job.id):
             job.version, job.verdict = version.number, version.manifest.verdict
             job.engines = [JobEngine.model_validate(e, from_attributes=True) for e in version.manifest.engines]
@@ -86,8 +102,8 @@ def _job(found: sa.Row[Any], stages: Sequence[sa.Row[Any]]) -> Job:
         retry_of=asked.get("retry_of"),
         options=asked["options"],
         uploads={key: asked[key] for key in UPLOADS if asked.get(key)},
-        stages=[Stage.model_validate(stage, from_attributes=True) for stage in stages],
-        warnings=[warning for stage in stages for warning in stage.warnings],
+        stages=[Stage(**{key: getattr(stage, f"stage_{key}") for key in _STAGE_FIELDS}) for stage in stages],
+        warnings=[warning for stage in stages for warning in stage.stage_warnings],
         has_report=found.report_sha256 is not None,
         error=found.error,
         created_at=found.created_at,
@@ -103,7 +119,6 @@ def _waiting(connection: sa.Connection, job: sa.Row[Any], live: Sequence[workers
         return f"No worker serves the target {target}. Start one on such a machine: `octavo worker --target {target}`."
     if job.worker is not None:
         return job.held_by if job.worker in able else "Its worker has stopped, and another is about to take it over."
-    rivals = jobs.c.state.in_(UNFINISHED), jobs.c.needs_target == target, jobs.c.position < job.position
-    if (ahead := connection.execute(sa.select(sa.func.count()).where(*rivals)).scalar_one()) >= len(able):
+    if (ahead := connection.execute(_AHEAD, {"target": target, "position": job.position}).scalar_one()) >= len(able):
         return f"{ahead} earlier job{'s' if ahead > 1 else ''} must finish first."
     return None

@@ -11,7 +11,7 @@ import psutil
 from service.errors import OctavoError
 from service.files import size_text
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LISTINGS = 0.25, 2
 _NICENESS = 15
 _USUAL_SHARE = 0.9
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -35,8 +35,11 @@ class Limits:
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(pid)
             _give_way(process)
+            children, listed_at = [], time.monotonic()
             while time.monotonic() < deadline:
-                if process.memory_info().rss + sum(map(_held, process.children(recursive=True))) > self.memory:
+                if time.monotonic() > listed_at + _SECONDS_BETWEEN_LISTINGS:  # it reads every process's status
+                    children, listed_at = process.children(recursive=True), time.monotonic()
+                if process.memory_info().rss + sum(map(_held, children)) > self.memory:
                     hint = "Lower calibration.batch_size or max_batch_size, or raise OCTAVO_STAGE_MEMORY."
                     return OctavoError(
                         "limit_exceeded", f"The stage took more than {size_text(self.memory)} of memory.", hint

@@ -13,6 +13,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from service.errors import OctavoError, brief
 from service.registry.tables import now
@@ -43,9 +44,9 @@ def open_database(where: Path | str) -> sa.Engine:
     return engine
 
 
-def for_reading(database: sa.Engine) -> sa.Engine:
-    """With no round trips but the queries themselves, so the caller must expect a stale connection."""
-    return database if database.dialect.name == "sqlite" else _postgresql(database.url, isolation_level="AUTOCOMMIT")
+def async_twin(database: sa.Engine) -> AsyncEngine:
+    """For reading from PostgreSQL. It makes no round trips but the queries, so a connection may be stale."""
+    return create_async_engine(database.url, isolation_level="AUTOCOMMIT", **_for_postgresql(database.url))
 
 
 def outage(error: Exception) -> OctavoError:
@@ -90,14 +91,14 @@ def _url(text: str) -> sa.URL:
     return url
 
 
-def _postgresql(url: sa.URL, **settings: Any) -> sa.Engine:
+def _for_postgresql(url: sa.URL) -> dict[str, Any]:
     defaults = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
-    return sa.create_engine(url, connect_args=defaults, pool_size=10, hide_parameters=True, **settings)
+    return {"connect_args": defaults, "pool_size": 8, "max_overflow": 4, "hide_parameters": True}
 
 
 def _engine(url: sa.URL) -> sa.Engine:
     if url.get_backend_name() != "sqlite":
-        return _postgresql(url, pool_pre_ping=True)
+        return sa.create_engine(url, pool_pre_ping=True, **_for_postgresql(url))
     engine = sa.create_engine(url, connect_args={"timeout": _SQLITE_WAIT_SECONDS}, pool_size=10, max_overflow=-1)
 
     @sa.event.listens_for(engine, "connect")

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
 from functools import lru_cache
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -11,6 +12,8 @@ from service.errors import OctavoError, listing, nearest
 from service.pipeline.manifest import Manifest
 from service.registry.database import upsert
 from service.registry.tables import models, now, versions
+
+_OF_JOBS = versions.select().where(versions.c.job_id.in_(sa.bindparam("ids", expanding=True)))
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def numbered(connection: sa.Connection, name: str, number: int) -> Version | Non
 
 
 def of_jobs(connection: sa.Connection, job_ids: Collection[str]) -> dict[str, Version]:
-    return {found.job_id: found for found in (select(connection, versions.c.job_id.in_(job_ids)) if job_ids else [])}
+    return {row.job_id: _version(row) for row in (connection.execute(_OF_JOBS, {"ids": job_ids}) if job_ids else ())}
 
 
 def set_withdrawal(connection: sa.Connection, version: Version, reason: str | None) -> None:
@@ -103,4 +106,8 @@ def model_names(connection: sa.Connection, after: str, limit: int) -> list[str]:
 def select(connection: sa.Connection, *conditions: sa.ColumnElement[bool], limit: int | None = None) -> list[Version]:
     """Newest first."""
     rows = connection.execute(versions.select().where(*conditions).order_by(versions.c.version.desc()).limit(limit))
-    return [Version(r.name, r.version, r.job_id, r.manifest, r.created_at, r.withdrawn_for) for r in rows]
+    return list(map(_version, rows))
+
+
+def _version(row: sa.Row[Any]) -> Version:
+    return Version(row.name, row.version, row.job_id, row.manifest, row.created_at, row.withdrawn_for)
