@@ -13,7 +13,7 @@ from calibrators.equalize import Equalizer
 from calibrators.findings import Method
 from calibrators.graph_view import GraphView, copy_of
 from calibrators.histogram import Histogram
-from calibrators.methods import activation_ranges
+from calibrators.methods import activation_ranges, has_range
 from calibrators.placement import Placement, excluded, place, place_weights
 from calibrators.qdq import insert_qdq
 from calibrators.recentre import recentre
@@ -95,9 +95,8 @@ class Quantizer:
     def ranges(self, method: Method) -> dict[str, float]:
         """For the tensors of the float graph."""
         if self._given_ranges is not None:
-            return {
-                n: r for n, r in self._given_ranges.items() if n in self.statistics.histograms
-            } | self.trained_ranges
+            usable = {name for name, histogram in self.statistics.histograms.items() if has_range(histogram)}
+            return {name: given for name, given in self._given_ranges.items() if name in usable} | self.trained_ranges
         return activation_ranges(self.statistics.histograms, method) | self.trained_ranges
 
     def build(self, recipe: Recipe, advance: Callable[[], None] = lambda: None) -> Quantized:

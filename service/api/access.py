@@ -11,6 +11,7 @@ from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 from starlette.requests import HTTPConnection
 
+from service.api.reader import Reader
 from service.errors import OctavoError
 from service.registry import tokens
 from service.registry.tokens import SCOPES, Scope
@@ -30,11 +31,11 @@ def is_guarded(path: str) -> bool:
     return path.startswith(("/v1", "/metrics"))
 
 
-def identify(connection: sa.Connection, headers: Headers, is_loopback: bool) -> Caller:
+async def identify(read: Reader, headers: Headers, is_loopback: bool) -> Caller:
     scheme, _, secret = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and (token := tokens.find(connection, secret.strip())):
+    if scheme.lower() == "bearer" and (token := await read.together(tokens.find, secret.strip())):
         return Caller(token.name, token.scope)
-    if not is_loopback or tokens.were_ever_made(connection):
+    if not is_loopback or await read.together(_has_tokens, ""):
         raise OctavoError("unauthorized", "The token is unknown or revoked." if secret else "This needs a token.", _HOW)
     host = headers.get("host", "localhost")
     if not _is_local(host):  # a web page can point its own name at this machine
@@ -44,6 +45,10 @@ def identify(connection: sa.Connection, headers: Headers, is_loopback: bool) -> 
     if not is_own_page or headers.get("origin", f"http://{host}") != f"http://{host}":
         raise OctavoError("forbidden", "The request came from a foreign web page.", "Use the dashboard, or curl.")
     return Caller(None, "admin")
+
+
+def _has_tokens(connection: sa.Connection, _key: str) -> bool:
+    return tokens.were_ever_made(connection)
 
 
 def _is_local(host: str) -> bool:

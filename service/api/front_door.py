@@ -50,7 +50,7 @@ class FrontDoor:
     async def _admit(self, scope: Scope, receive: Receive) -> Receive:
         path, headers = scope["path"], Headers(scope=scope)
         if access.is_guarded(path):
-            caller = await self._context.read(access.identify, headers, self._is_loopback)
+            caller = await access.identify(self._context.read, headers, self._is_loopback)
             scope.setdefault("state", {})["caller"] = caller
         if "\0" in path or b"%00" in scope["query_string"]:
             raise OctavoError("invalid_request", "The URL holds a NUL character.", "Leave it out.")

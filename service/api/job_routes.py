@@ -62,7 +62,7 @@ async def get_job(
 ) -> Job:
     started = time.monotonic()
     while True:
-        job = await shared.read(views.get, job_id)
+        job = await shared.read.together(views.get, job_id)
         waited = time.monotonic() - started
         if job.ended or waited >= wait or shared.is_stopping() or await request.is_disconnected():
             return job

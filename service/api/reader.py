@@ -3,8 +3,9 @@
 Handing each to a thread would cost more than the query does.
 """
 
+import asyncio
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
 
@@ -12,12 +13,15 @@ from service.registry.database import async_twin
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+_Question = tuple[Callable[[sa.Connection, str], Any], str]
 
 
 class Reader:
     def __init__(self, database: sa.Engine) -> None:
         self._database = database
         self._remote = None if database.dialect.name == "sqlite" else async_twin(database)
+        self._running: dict[_Question, asyncio.Task[Any]] = {}
+        self._next: dict[_Question, asyncio.Task[Any]] = {}
 
     async def __call__(
         self,
@@ -39,3 +43,24 @@ class Reader:
             if not error.connection_invalidated:
                 raise
         return await read()  # the database was restarted, and the pool has noticed now
+
+    async def together(self, query: Callable[[sa.Connection, str], Result], key: str) -> Result:
+        """All who ask while this very read is under way share the next one, so a backlog costs next to nothing.
+
+        They cannot share the present one, which may have missed what they have just written.
+        """
+        if self._remote is None:
+            return await self(query, key)
+        if (query, key) not in self._next:
+            self._next[query, key] = asyncio.create_task(self._in_its_turn((query, key)))
+        result: Result = await asyncio.shield(self._next[query, key])
+        return result
+
+    async def _in_its_turn(self, question: _Question) -> Any:
+        if question in self._running:
+            await asyncio.wait([self._running[question]])
+        self._running[question] = self._next.pop(question)
+        try:
+            return await self(*question)
+        finally:
+            del self._running[question]

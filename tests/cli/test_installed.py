@@ -2,9 +2,8 @@ import re
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.tools import ROOT
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):

@@ -1,6 +1,5 @@
 import configparser
 import importlib.util
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,15 +9,16 @@ from service.layouts.formats import lay_out
 from tests.support import models
 from tests.support.gpus import build
 from tests.support.jobs import convert, refusal
+from tests.support.tools import ROOT, missing
 
 QUICK = {"compare_fp16": False}
 
 
 @pytest.fixture(scope="module")
 def parse():
-    path = Path(__file__).parents[2] / "build/wheels/tritonclient/tritonclient/grpc/model_config_pb2.py"
+    path = ROOT / "build/wheels/tritonclient/tritonclient/grpc/model_config_pb2.py"
     if not path.exists():
-        pytest.skip("`make test` fetches tritonclient")
+        missing("tritonclient was not fetched")
     spec = importlib.util.spec_from_file_location("model_config_pb2", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     return lambda text: text_format.Parse(text, module.ModelConfig())

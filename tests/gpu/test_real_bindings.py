@@ -5,13 +5,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support.gpus import DOUBLES
+from tests.support.tools import ROOT, missing, tool
 
-ROOT = Path(__file__).parents[2]
 RELEASES = ["8.6.1", "10.3.0", "10.16.1.11", "11.4.0.106"]
 # The product asks for these with hasattr, so the double must lack them exactly where the real one does.
 ASKED_FOR = [
@@ -61,9 +60,9 @@ def real(request, tmp_path_factory):
     """The release, and an environment in which `tensorrt` is its real bindings, over libraries that do nothing."""
     wheel, folder = ROOT / "build/wheels" / request.param, tmp_path_factory.mktemp("stand-ins")
     if not wheel.exists():
-        pytest.skip("`make test` fetches the bindings, where there are any for this Python")
+        missing(f"there are no bindings of TensorRT {request.param} for this Python")
     listed = subprocess.check_output(
-        ["readelf", "-W", "--dynamic", "--dyn-syms", wheel / "tensorrt_bindings/tensorrt.so"], text=True
+        [tool("readelf"), "-W", "--dynamic", "--dyn-syms", wheel / "tensorrt_bindings/tensorrt.so"], text=True
     )
     lines = [line.split() for line in listed.splitlines()]
     wanted = [
@@ -73,7 +72,9 @@ def real(request, tmp_path_factory):
     ]
     source = "".join(f"void* {name}() {{ return 0; }}" for name in wanted if "@" not in name and "Py" not in name)
     for library in (words[-1].strip("[]") for words in lines if "(NEEDED)" in words and "libnv" in words[-1]):
-        subprocess.run(["cc", "-shared", "-x", "c", "-", "-o", folder / library], input=source, text=True, check=True)
+        subprocess.run(
+            [tool("cc"), "-shared", "-x", "c", "-", "-o", folder / library], input=source, text=True, check=True
+        )
     (folder / "tensorrt.py").write_text("from tensorrt_bindings import *\nfrom tensorrt_bindings import __version__")
     return request.param, {"PYTHONPATH": f"{folder}:{wheel}", "LD_LIBRARY_PATH": str(folder)}
 
@@ -85,6 +86,12 @@ def test_the_double_has_only_real_names_and_values(real):
     assert {name: value for name, value in ours.items() if theirs.get(name, "absent") != value} == {}
     assert [name for name in ASKED_FOR if (name in ours) != (name in theirs)] == []
     assert len(ours) > 80
+
+
+def test_rtx_has_every_name_that_running_an_engine_needs():
+    theirs = json.loads(python(LIST_NAMES.replace("import json, tensorrt", "import json, tensorrt_rtx as tensorrt")))
+    ours = json.loads(python(LIST_NAMES, PYTHONPATH=str(DOUBLES), CUDA_DOUBLE='{"tensorrt": "11.4.0.106"}'))
+    assert sorted(ours.keys() - theirs.keys()) == []
 
 
 def test_our_subclasses_work_on_the_real_base_classes(real):

@@ -43,7 +43,7 @@ class _Stage:
     def __init__(self, request: Request, workspace: Workspace, progress: Progress) -> None:
         self._folder, self._progress = workspace.version, progress
         self._request, self._options = request, (options := request.options)
-        self._is_from_a_cache = bool(request.cache) or options.calibration.calibrator == "tensorrt"
+        is_from_a_cache = bool(request.cache) or options.calibration.calibrator == "tensorrt"
         self._graph = graph = read_record(workspace.graph_result_file, GraphResult)
         self._segments = [segment for segment in graph.segments if segment.float_graph]
         steps = [
@@ -53,7 +53,7 @@ class _Stage:
         self._series = Series(steps, list(graph.budgets))
         self._dataset, validation = open_datasets(request, graph.wanted, workspace.scratch)
         self._calibration = CalibrationReport(precision=options.precision)
-        is_fixed = self._is_from_a_cache and options.accuracy.mode == "repair"
+        is_fixed = is_from_a_cache and options.accuracy.mode == "repair"
         self._accuracy = AccuracyReport(mode="enforce" if is_fixed else options.accuracy.mode)
 
         dataset = validation or self._dataset
@@ -113,9 +113,8 @@ class _Stage:
         if (upload := self._request.cache) is None:
             return collected, None
         cache = read_cache(upload.path, upload.filename)
-        return collected, [fitted_to(cache, series.engines, collected.engines, options.accuracy.mode, progress)] * len(
-            series.engines
-        )
+        fitted = fitted_to(cache, series.engines, collected.engines, options.accuracy.mode, progress)
+        return collected, [fitted] * len(series.engines)
 
     def _quantize(self) -> list[Finding]:
         options, graph, progress = self._options, self._graph, self._progress
@@ -138,9 +137,8 @@ class _Stage:
         int8_report.describe(self._calibration, search, chosen, self._segments, bool(self._accuracy.data))
         if is_int8:
             if given:
-                self._calibration.method = self._calibration.cache_method = (
-                    "cache" if self._request.cache else "tensorrt"
-                )
+                source = "cache" if self._request.cache else "tensorrt"
+                self._calibration.method = self._calibration.cache_method = source
             else:
                 self._calibration.stability = collected.stability
             recipe = Recipe(search.cache_method, float_layers=chosen.recipe.float_layers)

@@ -61,10 +61,8 @@ def _prove(
         example = series.chain(list(map(Simulator, floats)), to_the_end=False).trace(feeds[0])
         judged = [_Judged(series, segments, feeds, gate.budgets, gate.detections, loaded, simulated)] * len(segments)
     else:
-        feeds, budget = (
-            read_golden(folder, "edge"),
-            Budget("tensor", min_sqnr_db=manifest.options["accuracy"]["min_sqnr_db"]),
-        )
+        feeds = read_golden(folder, "edge")
+        budget = Budget("tensor", min_sqnr_db=manifest.options["accuracy"]["min_sqnr_db"])
         example, judged = feeds[0], []
         for segment, model, engine, simulation in zip(segments, floats, loaded, simulated, strict=True):
             budgets = {spec.name: budget for spec in segment.outputs}
