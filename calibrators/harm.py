@@ -44,7 +44,7 @@ def layer_harm(
         stepper.run_to(group[0])
         own = {node.output[0] for node in nodes[group[0] : end]}
         pending = [name for name in outputs if name not in stepper.values.columns]
-        rest = piece(model, nodes[group[0] :], stepper.values[0], pending)
+        rest = piece(model, nodes[group[0] :], stepper.values[0], pending, stepper.values.steady_vectors())
         alone = Placement({key: positions for key, positions in placement.inputs.items() if key in own})
         run = Simulator(insert_qdq(rest, alone, ranges))
         gate = Gate(

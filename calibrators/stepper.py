@@ -1,7 +1,7 @@
 """Runs a graph a few nodes at a time over many batches, so that it can be changed on the way."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -41,6 +41,10 @@ class Column:
         self._values.append(_OnDisk(self._file, self._file.seek(0, 2), value.shape, value.dtype))
         self._file.write(np.ascontiguousarray(value).data)
 
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [value.shape for value in self._values]
+
     def __len__(self) -> int:
         return len(self._values)
 
@@ -70,6 +74,13 @@ class Batches(Sequence[Feed]):
     def only(self, names: Sequence[str]) -> "Batches":
         return Batches({name: self.columns[name] for name in names if name in self.columns})
 
+    def steady_vectors(self) -> set[str]:
+        """The tensors with one axis, and the same length in every batch. Shapes are among them."""
+        vectors = {
+            name: column for name, column in self.columns.items() if column.shapes and len(column.shapes[0]) == 1
+        }
+        return {name for name, column in vectors.items() if len(set(column.shapes)) == 1}
+
     def __len__(self) -> int:
         return max(map(len, self.columns.values()), default=0)
 
@@ -97,7 +108,7 @@ class Stepper:
         kept = [name for name in made if self._last_read.get(name, -1) >= end]
         if outputs := list(dict.fromkeys([*kept, *filter(None, [watched])])):
             inputs = self.values.only([name for node in nodes for name in reads(node)])
-            run = Simulator(piece(self._model, nodes, inputs[0], outputs), reuse_memory=False)
+            run = Simulator(piece(self._model, nodes, inputs[0], outputs, inputs.steady_vectors()), reuse_memory=False)
             for batch in range(self._count):
                 results = run(inputs[batch])
                 if watch is not None:
@@ -106,8 +117,17 @@ class Stepper:
         self.values = self.values.only([name for name in self.values.columns if self._last_read.get(name, -1) >= end])
 
 
-def piece(model: onnx.ModelProto, nodes: Sequence[NodeProto], example: Feed, outputs: Sequence[str]) -> onnx.ModelProto:
-    """Some of a model's nodes as a model that is fed tensors like those of `example`."""
+def piece(
+    model: onnx.ModelProto,
+    nodes: Sequence[NodeProto],
+    example: Feed,
+    outputs: Sequence[str],
+    fixed: Collection[str] = (),
+) -> onnx.ModelProto:
+    """Some of a model's nodes as a model that is fed tensors like those of `example`.
+
+    Only those in `fixed` keep their lengths. ONNX takes a Resize's sizes for empty if their length is free.
+    """
     used = {name for node in nodes for name in reads(node)}
     part = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     part.graph.name = "piece"
@@ -115,6 +135,8 @@ def piece(model: onnx.ModelProto, nodes: Sequence[NodeProto], example: Feed, out
     part.graph.initializer.extend(tensor for tensor in model.graph.initializer if tensor.name in used)
     for name, value in example.items():
         kind = helper.np_dtype_to_tensor_dtype(value.dtype)
-        part.graph.input.append(helper.make_tensor_value_info(name, kind, [None] * value.ndim))
+        part.graph.input.append(
+            helper.make_tensor_value_info(name, kind, value.shape if name in fixed else [None] * value.ndim)
+        )
     part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
     return part

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 from calibrators import Budget, quantize
-from tests.support.models import classifier, pictures
+from tests.support.models import classifier, graph, noise, pictures
 
 FEEDS = [{"x": pictures(4, seed=at)} for at in range(20)]
 
@@ -54,3 +54,16 @@ def test_weights_in_constant_nodes_give_the_same_result():
     for node in reversed(nodes):
         model.graph.node.insert(0, node)
     assert quantize(model, FEEDS).findings == quantize(classifier(), FEEDS).findings
+
+
+def test_a_resize_whose_sizes_were_worked_out_before_a_layer_can_be_refitted_and_repaired():
+    model = graph(
+        """(float[N,4,8,8] x) => (float[N,4,8,8] y) {
+            sizes = Shape(x) small = Conv<strides=[2,2]>(x, w1) active = Relu(small) inner = Conv(active, w2)
+            large = Resize(inner, "", "", sizes) y = Conv(large, w3)
+        }""",
+        **dict.fromkeys(("w1", "w2", "w3"), (4, 4, 1, 1)),
+    )
+    feeds = [{"x": noise(4, 4, 8, 8, seed=seed)} for seed in range(8)]
+    result = quantize(model, feeds, budget=Budget(min_sqnr_db=38))
+    assert (result.passed, len(result.float_layers) > 0) == (True, True)
