@@ -15,8 +15,9 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
+# With a test process on each core, the libraries' own threads would only spin.
 test: $(READY) build/wheels/.ready
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # The tests of tests/gpu, on this machine's GPU and TensorRT in place of the doubles.
 test-gpu: $(READY) build/wheels/.ready

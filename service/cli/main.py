@@ -1,5 +1,6 @@
 """The `octavo` command. Each subcommand imports its own machinery, so that the rest start quickly."""
 
+import gc
 import io
 import sys
 from importlib import metadata
@@ -38,6 +39,7 @@ def _common(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal lacks must not fail a finished job
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(20_000)  # the collector would otherwise take a good part of the time that imports take
     try:
         app()
     except Exception as error:

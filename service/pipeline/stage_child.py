@@ -1,6 +1,7 @@
 """The child process that runs one task. Its statuses go to its parent as JSON lines, its log to stderr."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -32,7 +33,10 @@ def main() -> None:
     task, root = Task(cast(StageName, sys.argv[1]), sys.argv[2] or None), Path(sys.argv[3])
     progress = Progress(lambda status: statuses.write(status.model_dump_json().encode() + b"\n"))
     try:
+        gc.disable()  # imports make many objects, and no garbage
         getattr(_module(task.stage), "warm_up", lambda: None)()
+        gc.freeze()
+        gc.enable()
         sys.stdin.read()  # it is closed when it is this task's turn
         run_task(task, Workspace(root), progress)
     except Exception as error:

@@ -44,7 +44,7 @@ def test_sizes(text, size):
         ('{"max_batch_size": 0}', "max_batch_size is 0"),
         ('{"max_batch_size": true}', "should be a number"),
         ('{"workspace": "lots"}', "1GiB"),
-        ('{"targets": ["h100"]}', "rtx-sm86"),
+        ('{"targets": ["rtx-sm90"]}', "rtx-sm86"),
         ('{"workspace": 1, "workspace": 2}', "twice"),
         ("{'precision': 'int8'}", "double quotes"),
         ("[1]", "JSON object"),
